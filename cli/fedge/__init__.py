@@ -1,0 +1,1 @@
+"""Federated learning for edge boards."""

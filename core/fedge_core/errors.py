@@ -1,0 +1,44 @@
+"""The errors that users are meant to read. Anything else that is raised is a fault in fedge."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedgeError(Exception):
+    """Something the user can put right. The message says what is wrong, where, and what to do."""
+
+
+class JobError(FedgeError):
+    """The job, or a file that it names, is wrong."""
+
+
+class DataError(FedgeError):
+    """A device's data cannot be used.
+
+    The message may quote values and stays on the board. `public` quotes none and goes to the coordinator.
+    """
+
+    def __init__(self, message: str, public: str | None = None) -> None:
+        super().__init__(message)
+        self.public = public or message
+
+
+class CompileError(FedgeError):
+    """A model cannot be turned into a graph."""
+
+
+class BrokerError(FedgeError):
+    """The broker cannot be reached, or will not carry our messages."""
+
+
+class PeerError(FedgeError):
+    """The other side sent something forged, damaged or against the protocol."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A phrase to end an error with: the choice that `word` most resembles, or else all of them."""
+    options = list(choices)
+    match = get_close_matches(word.lower(), options, n=1, cutoff=0.6)
+    if match:
+        return f'did you mean "{match[0]}"?'
+    return "choose from " + ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")

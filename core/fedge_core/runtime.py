@@ -1,0 +1,18 @@
+"""The one place that imports ONNX Runtime, so that its telemetry is off before it loads."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+Session = onnxruntime.InferenceSession
+
+
+def open_session(model: bytes, threads: int = 1) -> Session:
+    """A CPU session whose threads sleep when idle, instead of spinning."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return Session(model, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,1 @@
+"""Simulated sensors, and a fleet on a virtual clock."""

@@ -1,0 +1,1 @@
+"""Models, tasks and methods, written as pure PyTorch functions."""

@@ -1,0 +1,42 @@
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has everything that the tests need, so a skip there is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data sets in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def hapt(shared, tmp_path_factory):
+    """The folder of HAPT's 30 subjects."""
+    folder = tmp_path_factory.mktemp("data")
+    with tarfile.open(shared / "data" / "hapt.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "hapt"
+
+
+@pytest.fixture(scope="session")
+def mosquitto_program():
+    program = shutil.which("mosquitto", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    if not program:
+        pytest.skip("needs mosquitto (apt-get install mosquitto)")
+    return program
