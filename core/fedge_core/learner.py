@@ -1,0 +1,38 @@
+"""What the coordinator's state machine asks of the learning code, which it cannot import because of torch."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fedge_core.plan import PlanName, Upload
+from fedge_core.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A phase's uploads, reduced, with what the coordinator held when the phase began."""
+
+    totals: Tensors
+    uploads: tuple[Upload, ...]
+    model: Tensors
+    memory: Tensors  # as the last proposal left it
+    devices: int  # training devices in the run, chosen for this phase or not
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What should become of the model. Changes are compressed, and values reach the devices exactly."""
+
+    changes: Tensors = field(default_factory=dict)
+    values: Tensors = field(default_factory=dict)
+    memory: Tensors = field(default_factory=dict)
+
+
+class Learner(Protocol):
+    def hyper(self, round: int) -> dict[str, float]:
+        """The hyperparameters of a round, counted from 1."""
+
+    def propose(self, plan: PlanName, tally: Tally) -> Proposal:
+        """The coordinator's half of a plan."""
+
+    def metrics(self, totals: Tensors) -> dict[str, float]:
+        """What summed scores say about a model; empty if `totals` holds none."""

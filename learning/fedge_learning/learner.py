@@ -1,0 +1,47 @@
+"""A job's two halves: the routines that devices run, and the coordinator's answer to each."""
+
+from dataclasses import dataclass
+from math import cos, pi
+
+from fedge_core.job import Job
+from fedge_core.learner import Proposal, Tally
+from fedge_core.plan import PlanName
+from fedge_core.tensors import Tensors
+from fedge_learning import classification, survey
+from fedge_learning.methods import method_of
+from fedge_learning.network import Network
+from fedge_learning.routine import Routine
+
+
+def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
+    validate = classification.scoring(network, "validation")
+    return {
+        "survey": survey.device(network),
+        # Scoring the model that a device was sent to train costs no download of its own.
+        "train": validate + method_of(job).device(network, job),
+        "validate": validate,
+        "test": classification.scoring(network, "all"),
+    }
+
+
+@dataclass(frozen=True)
+class JobLearner:
+    """The `Learner` of a settled job."""
+
+    job: Job
+    normalizes: bool  # false if the job says so, or if the model came from a run that has normalized it
+
+    def hyper(self, round: int) -> dict[str, float]:
+        training = self.job.training
+        lr = training.lr or 0.0
+        if training.lr_decay == "cosine":
+            lr *= (1 + cos(pi * (round - 1) / max(training.rounds, 1))) / 2
+        return {"lr": lr, "momentum": training.momentum or 0.0, "weight_decay": training.weight_decay}
+
+    def propose(self, plan: PlanName, tally: Tally) -> Proposal:
+        if plan == "train":
+            return method_of(self.job).server(self.job, tally)
+        return survey.server(tally) if plan == "survey" and self.normalizes else Proposal()
+
+    def metrics(self, totals: Tensors) -> dict[str, float]:
+        return classification.metrics(totals)

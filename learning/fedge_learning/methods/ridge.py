@@ -1,0 +1,63 @@
+"""A closed-form head: ridge regression on the inputs of the model's last layer (as in Fed3R, Fanì et al., 2024).
+
+Each device uploads the sums Z'Z and Z'Y over its features Z (with a column of ones) and one-hot labels Y. Their
+totals give the very head that pooled data would, in one round. The rest of the model stays as it is.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedge_core.errors import JobError
+from fedge_core.job import Job
+from fedge_core.learner import Proposal, Tally
+from fedge_learning.classification import one_hot
+from fedge_learning.network import MODEL, Named, Network
+from fedge_learning.routine import Method, Routine, summed
+
+GRAM, CROSS = "local/gram", "local/cross/"
+
+MAX_FEATURES = 4096  # the Gram matrix of this many is an upload of 134 MB
+MIN_ERROR = 0.01  # bounds how sharp the probabilities get when the fit is perfect
+
+
+def device(network: Network, job: Job) -> Routine:
+    head = network.module.get_submodule(network.head) if network.head is not None else None
+    if not isinstance(head, torch.nn.Linear) or head.bias is None:
+        raise JobError('training.method "ridge" needs a model whose last layer is a torch.nn.Linear with a bias')
+    if head.in_features > MAX_FEATURES:
+        raise JobError(f'training.method "ridge" takes at most {MAX_FEATURES} features, not {head.in_features}')
+    cross = CROSS + MODEL + f"{network.head}.".lstrip(".")
+
+    def moments(tensors: Named) -> dict[str, Tensor]:
+        seen: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            network(tensors, tensors["batch/x"], train=False)
+        mask = tensors["batch/mask"][:, None]
+        z = torch.cat([seen[-1] * mask, mask], 1).double()
+        return {GRAM: z.T @ z, cross: z.T @ one_hot(tensors["batch/y"], network.classes).double()}
+
+    size = head.in_features + 1
+    sums = {GRAM: torch.zeros(size, size).double(), cross: torch.zeros(size, network.classes).double()}
+    return summed("moments", moments, sums, "train")
+
+
+def server(job: Job, tally: Tally) -> Proposal:
+    [cross_name] = (name for name in tally.totals if name.startswith(CROSS))
+    samples = tally.totals[GRAM][-1, -1]
+    gram, cross = tally.totals[GRAM] / samples, tally.totals[cross_name] / samples
+
+    # The penalty is relative to the features' mean variance, so it needs no retuning for their scale. The bias is free.
+    variance = np.mean(np.diag(gram)[:-1] - gram[-1, :-1] ** 2)
+    penalty = np.full(len(gram), job.training.ridge_penalty * max(variance, np.finfo(np.float32).eps))
+    penalty[-1] = 0
+    solution = np.linalg.solve(gram + np.diag(penalty), cross)
+
+    # With Gaussian errors of this variance around one-hot targets, the log-odds are the fit divided by it.
+    error = (1 - 2 * np.sum(solution * cross) + np.sum(solution * (gram @ solution))) / (cross.shape[1] - 1)
+    solution /= max(error, MIN_ERROR)
+    head = cross_name.removeprefix(CROSS)
+    return Proposal(values={head + "weight": solution[:-1].T, head + "bias": solution[-1]})
+
+
+RIDGE = Method(device, server, fixed={"rounds": 1, "devices_per_round": None})

@@ -1,0 +1,61 @@
+"""SCAFFOLD (Karimireddy et al., 2020), option II.
+
+Each step follows g - c_i + c, where c_i estimates this device's gradient and c the fleet's. The device keeps c_i
+from round to round, and uploads its change beside the model's.
+
+The paper sets c_i to c_i - c + (x - y) / (K lr). Under plain SGD that is the mean of the round's K gradients, which
+is what we take, as it also holds under momentum and AdamW.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedge_core.codings import fine_coding
+from fedge_core.job import Job
+from fedge_core.learner import Proposal, Tally
+from fedge_core.plan import Stage, Upload
+from fedge_learning.methods import fedavg
+from fedge_learning.network import Named, Network
+from fedge_learning.routine import Method, Routine
+from fedge_learning.step import STEPS
+
+FLEET, OWN = "shared/control/", "kept/control/"
+SUM, CHANGE = "local/gradients/", "local/control/"
+
+
+def correct(tensors: Named, gradients: Named) -> tuple[Named, Named]:
+    corrected = {name: g - tensors[OWN + name] + tensors[FLEET + name] for name, g in gradients.items()}
+    return corrected, {SUM + name: tensors[SUM + name] + g for name, g in gradients.items()}
+
+
+def device(network: Network, job: Job) -> Routine:
+    names, model = network.trained, network.tensors()
+
+    def renew_control(tensors: Named) -> dict[str, Tensor]:
+        own = {OWN + name: tensors[SUM + name] / tensors[STEPS] for name in names}
+        return own | {CHANGE + name: own[OWN + name] - tensors[OWN + name] for name in names}
+
+    # Where c lags behind the mean of the c_i, every step is biased by the gap, so controls are coded finely.
+    coding = fine_coding(job)
+    return fedavg.device(network, job, correct) + Routine(
+        functions={"renew_control": renew_control},
+        tensors={kind + name: torch.zeros_like(model[name]) for kind in (FLEET, OWN, SUM, CHANGE) for name in names},
+        stages=(Stage("renew_control"),),
+        uploads=tuple(Upload(CHANGE + name, coding, "sum", "update", "train") for name in names),
+        downlink={FLEET + name: coding for name in names},
+    )
+
+
+def server(job: Job, tally: Tally) -> Proposal:
+    proposal = fedavg.server(job, tally)
+    controls = {
+        FLEET + name.removeprefix(CHANGE): total / tally.devices
+        for name, total in tally.totals.items()
+        if name.startswith(CHANGE)
+    }
+    return replace(proposal, changes=proposal.changes | controls)
+
+
+SCAFFOLD = Method(device, server, fedavg.TEXTBOOK.defaults)

@@ -1,0 +1,54 @@
+"""Small convolutional networks: blocks of convolution, batch norm and ReLU, halved in size between blocks."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import nn
+
+from fedge_core.errors import JobError
+
+MAX_LENGTH = 256  # the first layer strides a longer window down to this, so that later layers see enough of it
+
+
+def cnn1d(shape: Sequence[int], classes: int, widths: Sequence[int] = (32, 64, 128), kernel: int = 5) -> nn.Module:
+    """For [channels, window] samples."""
+    if len(shape) != 2:
+        raise JobError(f'model "cnn1d" takes samples of shape [channels, window], not {list(shape)}')
+    channels, length = shape
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for block, (inputs, outputs) in enumerate(pairwise([channels, *widths]), 1):
+        if block > 1 and length > 1:
+            layers[f"pool{block}"], length = nn.MaxPool1d(2), length // 2
+        stride = -(-length // MAX_LENGTH)
+        taps = kernel + 2 * (stride - 1)
+        layers[f"conv{block}"] = nn.Conv1d(inputs, outputs, taps, stride, taps // 2, bias=False)
+        layers[f"norm{block}"], layers[f"relu{block}"] = nn.BatchNorm1d(outputs), nn.ReLU()
+        length = -(-length // stride)
+    layers.update(mean=nn.AdaptiveAvgPool1d(1), flatten=nn.Flatten(), head=nn.Linear(widths[-1], classes))
+    return nn.Sequential(layers)
+
+
+def cnn2d(shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 64), grid: int = 3) -> nn.Module:
+    """For [channels, height, width] samples. A sample with two axes is taken as one plane.
+
+    The head sees the last block averaged over a `grid` by `grid` of cells, so it knows roughly where things are.
+    """
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    if len(shape) == 2:
+        layers["plane"], shape = nn.Unflatten(1, (1, shape[0])), (1, *shape)
+    if len(shape) != 3:
+        raise JobError(f'model "cnn2d" takes samples of shape [channels, height, width], not {list(shape)}')
+    channels, height, width = shape
+    for block, (inputs, outputs) in enumerate(pairwise([channels, *widths]), 1):
+        if block > 1:
+            pool = min(2, height), min(2, width)
+            layers[f"pool{block}"], height, width = nn.MaxPool2d(pool), height // pool[0], width // pool[1]
+        layers[f"conv{block}"] = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers[f"norm{block}"], layers[f"relu{block}"] = nn.BatchNorm2d(outputs), nn.ReLU()
+    rows, columns = min(grid, height), min(grid, width)
+    stride = height // rows, width // columns
+    cell = height - (rows - 1) * stride[0], width - (columns - 1) * stride[1]
+    head = nn.Linear(widths[-1] * rows * columns, classes)
+    layers.update(mean=nn.AvgPool2d(cell, stride), flatten=nn.Flatten(), head=head)
+    return nn.Sequential(layers)

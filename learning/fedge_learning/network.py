@@ -1,0 +1,86 @@
+"""A torch module seen as a pure function of named tensors, with the fleet's normalization in front of it."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fedge_core.errors import JobError
+from fedge_core.job import Job
+from fedge_learning.models import Source, blamed_on_model, build
+
+Named = Mapping[str, Tensor]
+Function = Callable[[Named], dict[str, Tensor]]
+
+MODEL, MEAN, STD = "model/", "input/mean", "input/std"
+
+
+class Network:
+    def __init__(self, job: Job, source: Source | None) -> None:
+        self.module = build(job, source)
+        self.shape = job.data.sample_shape
+        self.classes = len(job.data.classes)
+
+        probe = torch.randn(max(2, min(job.training.batch_size, 4)), *self.shape)
+        problem = f'model "{job.model.name.rpartition(":")[2]}" fails on a batch of shape {list(probe.shape)}'
+        with blamed_on_model(problem, source):
+            self.head = self._find_head(probe)
+            self.trained, self.statistics = self._find_what_training_changes(probe)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's tensors as the module now holds them. A tied parameter appears once."""
+        saved = self.module.state_dict().keys()
+        held = [*self.module.named_parameters(), *self.module.named_buffers()]
+        channels = (self.shape[0],) + (1,) * (len(self.shape) - 1)
+        tensors = {MODEL + name: value.detach() for name, value in held if name in saved}
+        return tensors | {MEAN: torch.zeros(channels), STD: torch.ones(channels)}
+
+    def __call__(self, tensors: Named, x: Tensor, *, train: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores for raw samples, and the running statistics as that call leaves them."""
+        state = {name.removeprefix(MODEL): value for name, value in tensors.items() if name.startswith(MODEL)}
+        for name in self.statistics:
+            state[name.removeprefix(MODEL)] = tensors[name].clone()
+        self.module.train(train)
+        scores = functional_call(self.module, state, (normalize(x, tensors[MEAN], tensors[STD]),))
+        return scores, {name: state[name.removeprefix(MODEL)].detach() for name in self.statistics}
+
+    def with_values(self, tensors: Named) -> nn.Module:
+        """A copy of the module that holds `tensors`, ready for inference."""
+        module = deepcopy(self.module).eval()
+        for name, value in module.state_dict().items():
+            if MODEL + name in tensors:
+                value.copy_(tensors[MODEL + name])
+        return module
+
+    def _find_head(self, probe: Tensor) -> str | None:
+        """The name of the linear layer whose output is the scores, if there is one."""
+        outputs: dict[nn.Module, Tensor] = {}
+        linear = {layer: name for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
+        hooks = [layer.register_forward_hook(lambda layer, _, out: outputs.update({layer: out})) for layer in linear]
+        with torch.no_grad():
+            scores = self.module.eval()(probe)
+        for hook in hooks:
+            hook.remove()
+        if not isinstance(scores, Tensor) or scores.shape != (len(probe), self.classes):
+            found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+            raise JobError(
+                f"the model must return one score for each of data.classes, shape [batch, {self.classes}], "
+                f"but for a batch of {len(probe)} it returns {found}"
+            )
+        return next((linear[layer] for layer, output in outputs.items() if output is scores), None)
+
+    def _find_what_training_changes(self, probe: Tensor) -> tuple[list[str], list[str]]:
+        """The parameters that get a gradient, and the buffers that a forward pass rewrites."""
+        before, module = self.tensors(), deepcopy(self.module).train()
+        loss = module(probe).sum()
+        if loss.requires_grad:
+            loss.backward()
+        trained = [MODEL + name for name, value in module.named_parameters() if value.grad is not None]
+        buffers = {MODEL + name: value for name, value in module.named_buffers() if MODEL + name in before}
+        return trained, [name for name, value in buffers.items() if not torch.equal(value, before[name])]
+
+
+def normalize(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return (x - mean) / std
