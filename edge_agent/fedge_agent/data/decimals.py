@@ -1,0 +1,90 @@
+"""Cells as numbers, in a file that may use either decimal mark."""
+
+import re
+from collections.abc import Iterable, Sequence
+from operator import methodcaller
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedge_agent.data.names import quoted
+from fedge_agent.data.samples import Floats
+from fedge_agent.data.sources import Source
+from fedge_core.errors import DataError
+
+MARKS = {".": "point", ",": "comma"}
+THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
+EMPTY_AS_NAN = {"": "nan"}
+
+
+class Decimals:
+    """Reads the numbers of one file, which has one decimal mark. The other mark would be grouping thousands."""
+
+    def __init__(self, source: Source, separator: str) -> None:
+        self._source = source
+        self._usual = "," if separator == ";" else "."
+        self._mark: str | None = None
+        self._doubt: DataError | None = None
+
+    def read(self, cells: list[str], column: str, lines: Sequence[int]) -> Floats:
+        """One column of a block. A missing value is NaN."""
+
+        def refuse(row: int, cause: str) -> DataError:
+            place = f"in column {column} {cause}"
+            return self._source.error(f"{quoted(cells[row])} {place}", f"a value {place}", lines[row])
+
+        text = "".join(cells)
+        try:
+            values = _floats(cells, text)
+        except ValueError:
+            raise refuse(_first(not _is_number(cell) for cell in cells), "is not a number") from None
+        if not (finite := ~np.isinf(values)).all():
+            raise refuse(int(finite.argmin()), "is infinite, or too large for float32")
+
+        marked = {mark: _first(mark in cell for cell in cells) for mark in MARKS if mark in text}
+        for mark, row in sorted(marked.items(), key=lambda item: item[1]):
+            if self._mark is None:
+                self._mark = mark
+                if mark != self._usual:
+                    fix = "save the file with commas between columns, decimal points and no thousands separators"
+                    self._doubt = refuse(row, f"has a {MARKS[mark]} that may mark decimals or thousands; {fix}")
+            elif mark != self._mark:
+                fix = "use one decimal mark and no thousands separators"
+                raise refuse(row, f"has a {MARKS[mark]}, but other numbers have a {MARKS[self._mark]}; {fix}")
+            if self._doubt and any(mark in cell and not THOUSANDS.fullmatch(cell) for cell in cells):
+                self._doubt = None
+        return values
+
+    def check(self) -> None:
+        """Stops if the file has an unusual mark for its separator, and no number showed that it marks decimals."""
+        if self._doubt:
+            raise self._doubt
+
+
+def _floats(cells: list[str], text: str) -> Floats:
+    """`text` is the cells joined. Every loop here runs in C."""
+    if "_" in text:
+        raise ValueError("only Python reads 1_0 as ten")
+    for written, meant in (",", "."), ("\N{MINUS SIGN}", "-"):
+        if written in text:
+            cells = list(map(methodcaller("replace", written, meant), cells))
+    values: NDArray[np.float64]
+    try:
+        values = np.array(cells, np.float64)
+    except ValueError:
+        cells = list(map(str.strip, cells))
+        values = np.array(list(map(EMPTY_AS_NAN.get, cells, cells)), np.float64)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        _floats([cell], cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _first(flags: Iterable[bool]) -> int:
+    return next(index for index, flag in enumerate(flags) if flag)
