@@ -43,6 +43,7 @@ ROUND_TRIP = 5.0
 FLUSH = 2.0
 FIRST_RETRY, LAST_RETRY = 0.05, 10.0
 
+_OVERSIZE = 3 * MAX_PAYLOAD  # a packet of this length has too long a payload, whatever its topic
 _PROBE = b"fedge probe "
 _PINGREQ, _DISCONNECT = b"\xc0\0", b"\xe0\0"
 _CERTIFICATE_NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
@@ -341,10 +342,13 @@ class _Connection(paho.Client):
         return sock
 
     def _sock_recv(self, bufsize: int) -> bytes:
-        # paho would hold a packet of 256 MB. What is kept is still too long to be delivered, whatever its topic.
-        del self._in_packet["packet"][3 * MAX_PAYLOAD :]
+        # paho would hold a packet of 256 MB. Its tail is thrown away as it comes, or, since paho also buffers a whole
+        # WebSocket frame out of our reach, the connection is.
+        del self._in_packet["packet"][_OVERSIZE:]
+        if bufsize > _OVERSIZE and self._address.websocket:
+            raise ConnectionAbortedError
         try:
-            return super()._sock_recv(bufsize)
+            return super()._sock_recv(min(bufsize, _OVERSIZE))
         except ssl.SSLError as error:
             self._failure = error
             raise
