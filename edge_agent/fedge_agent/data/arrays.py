@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from math import prod
+from tokenize import TokenError
 from typing import Any
 from zipfile import BadZipFile
 
@@ -51,9 +52,9 @@ def _read(source: Source, name: str) -> NDArray[Any]:
                 cause = f'needs one array named "{name}", and has {len(keys)}'
                 raise source.error(f"{cause}; {nearest(name, archive.files)}" if archive.files else cause, cause)
             return np.asarray(archive[keys[0]])
-        except (BadZipFile, EOFError, zlib.error):
+        except (BadZipFile, EOFError, RuntimeError, zlib.error):  # RuntimeError: zip flags that make no sense
             raise source.error("is not a whole .npz file; save it with numpy.savez(file, x=x, y=y)") from None
-        except ValueError:
+        except (ValueError, TokenError):
             raise source.error(f"{name} is damaged or holds Python objects; save it as numbers or as str") from None
         except MemoryError:
             raise source.error(f"{name} does not fit in memory") from None

@@ -3,7 +3,8 @@
 import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
+from io import StringIO
+from itertools import repeat
 from typing import TYPE_CHECKING, TextIO
 
 from fedge_agent.data.header import Header
@@ -41,7 +42,8 @@ class Cells:
 
     def __iter__(self) -> Iterator[Block]:
         # Reading stops at the tail: what a writer adds after it is the rest of that line, and not a row.
-        while not self.tail and (lines := self._file.readlines(BLOCK_CHARACTERS)):
+        while not self.tail and (text := self._file.read(BLOCK_CHARACTERS) + self._file.readline()):
+            lines = StringIO(text).readlines()
             if not lines[-1].endswith("\n"):
                 self.tail = lines.pop()
             block = self._plain(lines) or self._general(lines)
@@ -72,21 +74,28 @@ class Cells:
     def _general(self, lines: list[str]) -> Block:
         cells: list[str] = []
         starts = []
-        first = self.line
-        # A quoted cell may hold newlines, and so run on past the block.
-        rows = self._reader(chain(lines, [self.tail] if self.tail else self._file))
+        first, count = self.line, len(lines)
+        rows = self._reader(self._running_on(lines))
         try:
-            while rows.line_num < len(lines):
+            while rows.line_num < count:
                 row = next(rows)
+                if not lines[rows.line_num - 1].endswith("\n"):
+                    self.tail = "".join(lines[self.line - first :])
+                    break
                 if "".join(row).strip():
                     cells += self._fitted(row, self.line)
                     starts.append(self.line)
                 self.line = first + rows.line_num
         except csv.Error:
             raise self._source.error("a quote is not closed, or has text after it", line=self.line) from None
-        if rows.line_num > len(lines):
-            self.tail = ""
         return Block(cells, self._width, starts)
+
+    def _running_on(self, lines: list[str]) -> Iterator[str]:
+        """The block's lines, then those that a quoted cell with newlines runs on to, which are added to them."""
+        yield from lines
+        for line in [self.tail] if self.tail else self._file:
+            lines.append(line)
+            yield line
 
     def _reader(self, lines: Iterator[str]) -> "Reader":
         return csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)

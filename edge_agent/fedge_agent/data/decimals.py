@@ -13,7 +13,8 @@ from fedge_agent.data.sources import Source
 from fedge_core.errors import DataError
 
 MARKS = {".": "point", ",": "comma"}
-THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
+AMBIGUOUS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
+GROUPED = re.compile(r"\s*[+-]?[0-9]{1,3}([.,'\s][0-9]{3})+([.,][0-9]+)?\s*")
 EMPTY_AS_NAN = {"": "nan"}
 
 
@@ -37,7 +38,9 @@ class Decimals:
         try:
             values = _floats(cells, text)
         except ValueError:
-            raise refuse(_first(not _is_number(cell) for cell in cells), "is not a number") from None
+            row = _first(not _is_number(cell) for cell in cells)
+            grouped = "has thousands separators; save the file without them"
+            raise refuse(row, grouped if GROUPED.fullmatch(cells[row]) else "is not a number") from None
         if not (finite := ~np.isinf(values)).all():
             raise refuse(int(finite.argmin()), "is infinite, or too large for float32")
 
@@ -49,9 +52,10 @@ class Decimals:
                     fix = "save the file with commas between columns, decimal points and no thousands separators"
                     self._doubt = refuse(row, f"has a {MARKS[mark]} that may mark decimals or thousands; {fix}")
             elif mark != self._mark:
+                self.check()
                 fix = "use one decimal mark and no thousands separators"
                 raise refuse(row, f"has a {MARKS[mark]}, but other numbers have a {MARKS[self._mark]}; {fix}")
-            if self._doubt and any(mark in cell and not THOUSANDS.fullmatch(cell) for cell in cells):
+            if self._doubt and any(mark in cell and not AMBIGUOUS.fullmatch(cell) for cell in cells):
                 self._doubt = None
         return values
 

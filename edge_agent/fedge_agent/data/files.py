@@ -48,7 +48,7 @@ def unlabelled(path: Path, spec: Data) -> Iterator[tuple[Path, Integers, Samples
             found = True
             yield source.path, starts + 1, samples
     if not found:
-        raise whole(path).error("has no samples: " + "; ".join(notes.sentences()))
+        raise whole(path).error(notes.explain("has no samples"))
     for note in notes.sentences():
         log.warning(note)
 
@@ -73,5 +73,5 @@ def _sources(path: Path, suffixes: Sequence[str], notes: Notes) -> list[Source]:
         else:
             notes.add(1, "file", f"whose name does not end in {endings}", source)
     if not chosen:
-        raise whole(path).error("; ".join([f"has no {endings} files", *notes.sentences()]))
+        raise whole(path).error(notes.explain(f"has no {endings} files"))
     return chosen

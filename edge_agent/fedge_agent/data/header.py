@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
-from fedge_agent.data.names import fold, quoted
+from fedge_agent.data.names import NUMBER, fold, quoted
+from fedge_agent.data.notes import Notes
 from fedge_agent.data.sources import Source
 from fedge_core.errors import DataError, nearest
 
@@ -25,10 +26,10 @@ class Header:
         return self.names.index(fold(column))
 
 
-def read_header(file: TextIO, source: Source, columns: Sequence[str]) -> Header | None:
+def read_header(file: TextIO, source: Source, columns: Sequence[str], notes: Notes) -> Header | None:
     """Reads up to the header and no further. None means that the file has no whole line of text yet."""
     wanted = set(map(fold, columns))
-    candidates = []
+    candidates: list[Header] = []
     for line, text in enumerate(islice(file, MOST_TITLE_LINES + 1), 1):
         if not text.strip() or not (text.endswith("\n") or candidates):
             continue
@@ -40,6 +41,9 @@ def read_header(file: TextIO, source: Source, columns: Sequence[str]) -> Header 
             for name, times in Counter(header.names).items():
                 if name in wanted and times > 1:
                     raise source.error(f"{times} columns are named {quoted(name)}; rename all but one", line=line)
+            for above in candidates:
+                if sum(1 for cell in above.names if NUMBER.fullmatch(cell)) >= max(1, len(columns) - 1):
+                    notes.add(1, "line", "of numbers above the header", source, above.line)
             return header
         candidates.append(header)
     if candidates or file.read(1):

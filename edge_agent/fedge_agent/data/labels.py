@@ -8,12 +8,10 @@ from difflib import SequenceMatcher, get_close_matches
 
 import numpy as np
 
-from fedge_agent.data.names import fold, quoted
+from fedge_agent.data.names import NUMBER, fold, quoted
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import UNLABELLED, Integers
 from fedge_agent.data.sources import Source
-
-NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?(e[+-]?[0-9]{1,3})?")
 
 # Similarity as difflib measures it: "idel" to "idle" is 0.75, "abnormal" to "normal" 0.86, "lying" to "laying" 0.91.
 SIMILAR = 0.75
@@ -32,7 +30,7 @@ class Labels:
         self._unit = unit
         self._by_name = {fold(name): index for index, name in enumerate(classes)}
         self._by_value = {_value(name): index for name, index in self._by_name.items() if NUMBER.fullmatch(name)}
-        self._seen: set[int | None] = set()
+        self.seen: set[int] = set()
         self._strangers: dict[str, tuple[str | None, Source, int | None]] = {}
 
     @property
@@ -47,18 +45,19 @@ class Labels:
         return self._by_name.get(name)
 
     def begins_another(self, label: str) -> bool:
-        """Whether this could be the start of the name of some other class."""
+        """Whether this could be the start of some other class, or of a label met before."""
         start, own = fold(label), self.find(label)
-        return any(name.startswith(start) and index != own for name, index in self._by_name.items())
+        return any(name.startswith(start) and self.find(name) != own for name in [*self._by_name, *self._strangers])
 
     def number(self, labels: list[str], source: Source, lines: Sequence[int] | None = None) -> Integers:
         """The class of each label, or UNLABELLED."""
         numbers = {}
         for label, count in Counter(labels).items():
             index = self.find(label)
-            self._seen.add(index)
             numbers[label] = UNLABELLED if index is None else index
-            if index is None and label.strip():
+            if index is not None:
+                self.seen.add(index)
+            elif label.strip():
                 name = fold(label)
                 if name not in self._strangers and len(self._strangers) < MOST_STRANGERS:
                     self._strangers[name] = self._similar(name), source, lines[labels.index(label)] if lines else None
@@ -67,13 +66,13 @@ class Labels:
 
     def check(self, data: Source) -> None:
         """Stops if nothing is labelled with a class, or if a misspelling costs the device a whole class."""
-        if not self._seen - {None}:
+        if not self.seen:
             if not self._strangers:
-                raise data.error(f"no {self._unit} has a label")
+                raise data.error(self._notes.explain(f"no {self._unit} has a label"))
             cause = f"no label is among the job's classes ({_some(self._classes)})"
             raise data.error(f"{cause}; the labels found are {_some(list(self._strangers))}", cause)
         for name, (similar, source, line) in self._strangers.items():
-            if similar and self.find(similar) not in self._seen and _similarity(name, similar) >= MISSPELT:
+            if similar and self.find(similar) not in self.seen and _similarity(name, similar) >= MISSPELT:
                 cause = (
                     f"looks like a misspelling of the class {quoted(similar)}, which no {self._unit} has; "
                     "correct the label or data.classes, or clear the label if it means something else"

@@ -1,6 +1,10 @@
 """When two names, of columns or of classes, are the same."""
 
+import re
 import unicodedata
+
+# A folded name that is really a number.
+NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?(e[+-]?[0-9]{1,3})?")
 
 
 def fold(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What was set aside while reading, by count and first place. Notes may go to the coordinator, so they quote no data."""
+"""What was set aside, by count and first place. Notes may go to the coordinator, so they quote no data."""
 
 from collections import Counter
 
@@ -13,6 +13,10 @@ class Notes:
     def add(self, count: int, unit: str, reason: str, source: Source, line: int | None = None) -> None:
         self._counts[unit, reason] += count
         self._first.setdefault((unit, reason), source.name if line is None else f"{source.name}, line {line}")
+
+    def explain(self, cause: str) -> str:
+        """The cause of an error, followed by what was left out on the way to it."""
+        return "; ".join([cause, *self.sentences()])
 
     def sentences(self) -> tuple[str, ...]:
         return tuple(

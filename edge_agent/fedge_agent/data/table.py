@@ -16,7 +16,7 @@ from fedge_agent.data.samples import UNLABELLED, Floats, Integers
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
 
-FRACTION = re.compile(r"\s*[+-]?[0-9]*[.,]([0-9]+)")
+FRACTION = re.compile(r"\s*[+-]?[0-9]*[.,]([0-9]+([eE][+-][0-9]+)?)")
 
 
 def read_table(source: Source, spec: Data, labels: Labels | None, notes: Notes) -> Iterator[tuple[Floats, Integers]]:
@@ -26,7 +26,7 @@ def read_table(source: Source, spec: Data, labels: Labels | None, notes: Notes) 
     """
     with source.reading(), source.path.open(encoding="utf-8-sig") as file:
         try:
-            header = read_header(file, source, spec.columns if labels else spec.channels)
+            header = read_header(file, source, spec.columns if labels else spec.channels, notes)
             if header is None:
                 notes.add(1, "file", "with nothing to read", source)
                 return
@@ -81,6 +81,7 @@ def _is_closed(tail: str, cell: str, separator: str) -> bool:
 def _is_whole(cell: str, above: list[str], column: str, spec: Data, labels: Labels | None) -> bool:
     """Whether the last cell of a file can be trusted, given the cells above it."""
     if column in map(fold, spec.channels):
+        # In a column written with a fixed number of decimals, a number that was cut short has fewer.
         places = {len(match[1]) if (match := FRACTION.fullmatch(text)) else 0 for text in [*filter(None, above), cell]}
         return bool(above) and len(places) == 1 and places != {0}
     if labels and column == fold(spec.label):

@@ -19,11 +19,12 @@ def labelled(data: Source, sources: Sequence[Source], spec: Data, notes: Notes) 
     count = sum(len(windows.add(read_table(source, spec, labels, notes))) for source in sources)
     labels.check(data)
     if not count:
-        raise data.error(
-            f"a window needs {windows.window} complete rows with one label, but the longest run has "
-            f"{windows.longest_run}; record for longer, or lower data.window"
-        )
-    return windows.samples()
+        cause = f"data.window needs {windows.window} complete rows with one label, but the longest run has "
+        raise data.error(notes.explain(f"{cause}{windows.longest_run}"))
+    samples = windows.samples()
+    if lost := len(labels.seen) - int(np.count_nonzero(np.bincount(samples.labels))):
+        notes.add(lost, "label", "whose runs are all shorter than a window", data)
+    return samples
 
 
 def unlabelled(source: Source, spec: Data, notes: Notes) -> Iterator[tuple[Integers, Samples]]:
@@ -33,7 +34,7 @@ def unlabelled(source: Source, spec: Data, notes: Notes) -> Iterator[tuple[Integ
         samples = windows.samples()
         yield starts, Samples(samples.parts, samples.positions, np.full(len(starts), UNLABELLED))
     else:
-        notes.add(1, "file", f"without {windows.window} complete rows on end, which a window needs", source)
+        notes.add(1, "file", f"without {windows.window} consecutive complete rows for a window", source)
 
 
 def _windows(spec: Data) -> Windows:
