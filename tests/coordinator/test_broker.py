@@ -72,10 +72,13 @@ def test_messages_sent_just_before_leaving_arrive_even_if_the_broker_then_stops(
     with ExitStack() as stack:
         with embedded_broker(HOST, 0) as address:
             receiver = stack.enter_context(Client(address))
-            with Client(address, "other") as sender:
-                for number in range(200):
+            senders = [Client(address, "other") for _ in range(10)]
+            for sender in senders:
+                for number in range(50):
                     sender.publish("f/a", bytes([number]))
-        assert [receiver.next().payload[0] for _ in range(200)] == list(range(200))
+            for sender in senders:
+                sender.close()
+        assert sorted(receiver.next().payload[0] for _ in range(500)) == sorted(list(range(50)) * 10)
 
 
 def test_only_the_given_host_is_bound_and_the_port_is_free_afterwards():

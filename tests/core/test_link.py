@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -105,26 +106,20 @@ def scripted(*replies):
 
 
 @pytest.mark.parametrize("scheme", ["mqtt", "mqtts", "ws", "wss"])
-def test_a_burst_that_outruns_the_socket_arrives_whole_and_in_order(start, pem, scheme):
+def test_a_burst_arrives_whole_and_in_order_though_sockets_take_it_in_parts(start, pem, scheme, monkeypatch):
     secure, plain_port = scheme in ("mqtts", "wss"), free_port()
     broker = start(WEBSOCKETS * scheme.startswith("ws") + tls(pem) * secure + f"listener {plain_port} {HOST}")
-    url = f"{scheme}://{HOST}:{broker.port}" + f"?ca={pem}/ca" * secure
     payloads = [b"", *(os.urandom(MAX_PAYLOAD) for _ in range(6)), b"end"]
-    connect = socket.create_connection
-
-    def with_small_buffer(*args, **options):
-        sock = connect(*args, **options)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
-        return sock
+    for kind in socket.socket, ssl.SSLSocket:
+        monkeypatch.setattr(kind, "send", lambda sock, data, send=kind.send: send(sock, data[:5000]))
 
     # The burst is read from a plain listener, because Mosquitto 2.0.11 writes to WebSockets at 40 kB/s.
-    with Client(f"{HOST}:{plain_port}", "up") as receiver, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(socket, "create_connection", with_small_buffer)
-        with Client(url) as client:
-            for payload in payloads:
-                client.publish("up", payload)
-            assert [receiver.next().payload for _ in payloads] == payloads
-            assert_echoes(client, [os.urandom(6000), b"end"])
+    url = f"{scheme}://{HOST}:{broker.port}" + f"?ca={pem}/ca" * secure
+    with Client(url) as client, Client(f"{HOST}:{plain_port}", "up") as receiver:
+        for payload in payloads:
+            client.publish("up", payload)
+        assert [receiver.next().payload for _ in payloads] == payloads
+        assert_echoes(client, [os.urandom(6000), b"end"])
 
 
 def test_prefixes_keep_fleets_apart(broker):
