@@ -1,1 +1,10 @@
-"""Federated learning for edge boards."""
+"""Federated learning for edge boards. docs/python.md shows this API at work."""
+
+from fedge.api import Fleet, predict, run_agent
+from fedge_coordinator.records import Entry
+from fedge_coordinator.status import Status
+from fedge_core.errors import FedgeError
+from fedge_core.job import Job
+from fedge_core.job_file import load_job, parse_job
+
+__all__ = ["Entry", "FedgeError", "Fleet", "Job", "Status", "load_job", "parse_job", "predict", "run_agent"]

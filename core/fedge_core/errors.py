@@ -35,10 +35,10 @@ class PeerError(FedgeError):
     """The other side sent something forged, damaged or against the protocol."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A phrase to end an error with: the choice that `word` most resembles, or else all of them."""
     options = list(choices)
     match = get_close_matches(word.lower(), options, n=1, cutoff=0.6)
     if match:
-        return f'did you mean "{match[0]}"?'
+        return f'did you mean "{prefix}{match[0]}"?'
     return "choose from " + ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")

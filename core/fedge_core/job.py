@@ -21,7 +21,7 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Data(Section, frozen=True, kw_only=True):
     kind: Literal["timeseries", "arrays"] = "timeseries"
-    classes: Annotated[tuple[Text | int, ...], Meta(min_length=2, max_length=4096)]
+    classes: Annotated[tuple[Text | int, ...], Meta(min_length=2, max_length=1000)]
     label: Text = "label"
     channels: tuple[Text, ...] = ()
     window: Count | None = None
@@ -64,6 +64,15 @@ class Model(Section, frozen=True, kw_only=True):
     weights: Text | None = None
     engine: Literal["onnx", "torch"] = "onnx"
 
+    def __post_init__(self) -> None:
+        if self.name.endswith(".py"):
+            raise ValueError(f'model.name needs the class as well as the file, as in "{self.name}:Net"')
+
+    @property
+    def file(self) -> str:
+        """The file of a `file.py:Class` name; empty for a built-in model."""
+        return self.name.rpartition(":")[0]
+
 
 class Training(Section, frozen=True, kw_only=True):
     """A setting left as None takes the method's value."""
@@ -84,6 +93,11 @@ class Training(Section, frozen=True, kw_only=True):
     server_lr: Positive = 1.0
     server_momentum: Fraction | None = None
     ridge_penalty: Positive = 0.01
+
+    @property
+    def devices_needed(self) -> int:
+        """Training devices that must be online for a run to start."""
+        return self.min_devices or self.devices_per_round or 1
 
 
 class Evaluation(Section, frozen=True, kw_only=True):

@@ -14,13 +14,15 @@ a name says where the tensor lives:
 Nothing leaves the device but a plan's uploads.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from math import prod
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, msgpack
 
 from fedge_core.codings import Coding
 from fedge_core.job import Job
-from fedge_core.tensors import Spec
+from fedge_core.packing import compress, decode, expand
 
 GLOBAL = ("model/", "input/", "shared/")
 START = "start/"
@@ -29,10 +31,21 @@ KEPT = "kept/"
 HYPER = "hyper/"
 OUTPUT = "next/"  # an ONNX value has one name, so a graph that rewrites NAME calls its output next/NAME
 
+MAX_PROGRAM = 256 << 20  # bytes, expanded
 MIN_SAMPLES = 10  # nothing computed from fewer samples leaves a device
 
 Split = Literal["train", "validation", "all"]
 PlanName = Literal["survey", "train", "validate", "test"]
+Dtype = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
+
+
+class Spec(Struct, frozen=True, array_like=True):
+    shape: tuple[Annotated[int, Meta(ge=0)], ...]
+    dtype: Dtype
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
 
 
 class Stage(Struct, frozen=True, array_like=True):
@@ -48,10 +61,10 @@ class Stage(Struct, frozen=True, array_like=True):
 
 
 class Upload(Struct, frozen=True, array_like=True):
-    """A tensor that leaves the device: a global tensor's change, or any other tensor's value.
+    """A tensor that leaves the device. The coordinator reduces a global tensor's change, and any other's value.
 
-    `mean` weighs each device by its samples in `over`. An `update` is lossy and carries its rounding error into the
-    device's next one; an `aggregate` is a sum over samples, and is added up at full precision.
+    `mean` weighs each device by its samples in `over`. An `update` carries its rounding error into the device's next
+    one. An `aggregate` is a statistic of the samples, on any scale, and is added up at full precision.
     """
 
     tensor: str
@@ -64,6 +77,9 @@ class Upload(Struct, frozen=True, array_like=True):
 class Plan(Struct, frozen=True, array_like=True):
     stages: tuple[Stage, ...]
     uploads: tuple[Upload, ...]
+
+    def upload_layout(self, layout: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {upload.tensor: layout[upload.tensor] for upload in self.uploads}
 
 
 class Program(Struct, frozen=True):
@@ -78,3 +94,11 @@ class Program(Struct, frozen=True):
 
     def tensors(self, scope: str | tuple[str, ...]) -> dict[str, Spec]:
         return {name: spec for name, spec in self.layout.items() if name.startswith(scope)}
+
+
+def pack_program(program: Program) -> bytes:
+    return compress(msgpack.encode(program), level=19)
+
+
+def unpack_program(data: bytes) -> Program:
+    return decode(expand(data, MAX_PROGRAM), Program)

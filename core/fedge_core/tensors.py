@@ -2,34 +2,27 @@
 
 from collections.abc import Mapping
 from hashlib import sha256
-from math import prod
-from typing import Annotated, Any, Literal
+from typing import Any, cast
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import msgpack
 from numpy.typing import NDArray
+
+from fedge_core.plan import Dtype, Spec
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
-Dtype = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
+Layout = Mapping[str, Spec]
 
 ALIGNMENT = 8
 
 
-class Spec(Struct, frozen=True, array_like=True):
-    shape: tuple[Annotated[int, Meta(ge=0)], ...]
-    dtype: Dtype
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+def layout_of(tensors: Mapping[str, Array]) -> dict[str, Spec]:
+    return {name: Spec(value.shape, cast(Dtype, value.dtype.name)) for name, value in tensors.items()}
 
 
-Layout = Mapping[str, Spec]
+def nbytes(spec: Spec) -> int:
+    return spec.size * np.dtype(spec.dtype).itemsize
 
 
 def zeros(layout: Layout) -> Tensors:
@@ -40,7 +33,7 @@ def to_bytes(tensors: Mapping[str, Array], layout: Layout) -> bytes:
     """The values in the layout's order, little-endian, each tensor padded to eight bytes."""
     parts: list[bytes | memoryview] = []
     for name, spec in layout.items():
-        parts += np.ascontiguousarray(tensors[name], spec.dtype).data, bytes(-spec.nbytes % ALIGNMENT)
+        parts += np.ascontiguousarray(tensors[name], spec.dtype).data, bytes(-nbytes(spec) % ALIGNMENT)
     return b"".join(parts)
 
 
@@ -49,8 +42,19 @@ def from_bytes(data: bytes, layout: Layout) -> Tensors:
     tensors, offset = {}, 0
     for name, spec in layout.items():
         tensors[name] = np.frombuffer(data, spec.dtype, spec.size, offset).reshape(spec.shape)
-        offset += spec.nbytes + -spec.nbytes % ALIGNMENT
+        offset += nbytes(spec) + -nbytes(spec) % ALIGNMENT
     return tensors
+
+
+def dump(tensors: Mapping[str, Array]) -> bytes:
+    """Tensors together with their layout."""
+    layout = layout_of(tensors)
+    return msgpack.encode((layout, to_bytes(tensors, layout)))
+
+
+def load(data: bytes) -> Tensors:
+    layout, values = msgpack.decode(data, type=tuple[dict[str, Spec], bytes])
+    return from_bytes(values, layout)
 
 
 def generator(*key: int | str) -> np.random.Generator:

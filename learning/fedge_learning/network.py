@@ -37,11 +37,13 @@ class Network:
         tensors = {MODEL + name: value.detach() for name, value in held if name in saved}
         return tensors | {MEAN: torch.zeros(channels), STD: torch.ones(channels)}
 
-    def __call__(self, tensors: Named, x: Tensor, *, train: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        """The scores for raw samples, and the running statistics as that call leaves them."""
-        state = {name.removeprefix(MODEL): value for name, value in tensors.items() if name.startswith(MODEL)}
-        for name in self.statistics:
-            state[name.removeprefix(MODEL)] = tensors[name].clone()
+    def __call__(
+        self, tensors: Named, x: Tensor, *, train: bool, weights: Named | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores for raw samples, and the running statistics after that call. `weights` override `tensors`."""
+        values = {name: tensors[name] for name in tensors if name.startswith(MODEL)} | dict(weights or {})
+        values |= {name: values[name].clone() for name in self.statistics}
+        state = {name.removeprefix(MODEL): value for name, value in values.items()}
         self.module.train(train)
         scores = functional_call(self.module, state, (normalize(x, tensors[MEAN], tensors[STD]),))
         return scores, {name: state[name.removeprefix(MODEL)].detach() for name in self.statistics}
@@ -57,7 +59,7 @@ class Network:
     def _find_head(self, probe: Tensor) -> str | None:
         """The name of the linear layer whose output is the scores, if there is one."""
         outputs: dict[nn.Module, Tensor] = {}
-        linear = {layer: name for name, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
+        linear: dict[nn.Module, str] = {m: name for name, m in self.module.named_modules() if isinstance(m, nn.Linear)}
         hooks = [layer.register_forward_hook(lambda layer, _, out: outputs.update({layer: out})) for layer in linear]
         with torch.no_grad():
             scores = self.module.eval()(probe)

@@ -31,7 +31,7 @@ def training_step(network: Network, training: Training, correct: Correction | No
     def step(tensors: Named) -> dict[str, Tensor]:
         weights = {name: tensors[name].detach().requires_grad_() for name in network.trained}
         with torch.enable_grad():
-            scores, changed = network({**tensors, **weights}, tensors["batch/x"], train=True)
+            scores, changed = network(tensors, tensors["batch/x"], train=True, weights=weights)
             loss = losses(scores, tensors["batch/y"]).mean()
             found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         gradients: Named = dict(zip(weights, found, strict=True))

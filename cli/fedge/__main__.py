@@ -1,0 +1,3 @@
+from fedge.main import main
+
+main()

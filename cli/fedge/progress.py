@@ -1,0 +1,63 @@
+"""Shows a run as it goes: a live bar on a terminal, and a plain line for each phase when piped."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedge import display
+from fedge_coordinator.records import Entry, RunState, Watcher
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def watching() -> Iterator[Watcher]:
+    live = sys.stderr.isatty()
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, disable=not live)
+    task = bar.add_task("", visible=False)
+    number, detail = 0, ""
+
+    def watch(state: RunState, entries: list[Entry]) -> None:
+        nonlocal number, detail
+        if state.number != number:
+            number = state.number
+            log.info(_settings(state))
+            bar.reset(task, total=state.job.training.rounds, completed=state.round)
+        if state.detail != detail and (detail := state.detail) and not state.finished:
+            log.info(detail)
+        for entry in entries:
+            if live and entry.kind == "train":
+                bar.update(task, completed=state.round, description=_line(entry, state))
+            elif entry.kind != "survey":
+                log.info(_line(entry, state))
+        bar.update(task, visible=state.state == "running")
+        if state.finished:
+            number = 0
+            log.info("run %d %s", state.number, f"failed: {state.detail}" if state.detail else "is done")
+
+    with bar:
+        yield watch
+
+
+def _settings(state: RunState) -> str:
+    job, training = state.job, state.job.training
+    return (
+        f'run {state.number}, "{job.name}": {job.model.name.rpartition(":")[2]} ({state.parameters:,} parameters), '
+        f"{training.method or 'default'} method, {training.rounds} rounds of {training.devices_per_round or 'all'} "
+        f"devices, {training.schedule} schedule, compression {job.wire.compression}"
+    )
+
+
+def _line(entry: Entry, state: RunState) -> str:
+    parts = [f"{len(entry.counted)} {'updates' if entry.kind == 'train' else 'devices scored'}"]
+    for name, score in ("validation", entry.validation), ("held out", entry.holdout):
+        if score and score.metrics:
+            before = " before it" if score.round != entry.round else ""
+            parts.append(f"{name} {score.metrics['accuracy']:.1%}{before}")
+    parts.append(f"{display.size(entry.bytes_up + entry.bytes_down)} so far")
+    return f"round {entry.round}/{state.job.training.rounds}: {', '.join(parts)}"

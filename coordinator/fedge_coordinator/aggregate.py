@@ -1,0 +1,72 @@
+"""Adds up a plan's uploads as they arrive, so memory does not grow with the number of devices."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedge_core.codec import decode_pieces
+from fedge_core.errors import PeerError
+from fedge_core.pieces import Grid, Piece, Whole, amounts, unit
+from fedge_core.plan import MIN_SAMPLES, Plan, Split, Upload
+from fedge_core.reduce import NarrowSum, WideSum
+from fedge_core.tensors import Array, Layout, Tensors, nbytes
+
+
+class Aggregate:
+    def __init__(self, plan: Plan, layout: Layout, model: Tensors, cohort: int) -> None:
+        self.plan = plan
+        self.samples: dict[Split, int] = {}
+        self._layout = plan.upload_layout(layout)
+        self._model = model
+        self._cohort = cohort
+        self._sums = {
+            upload.tensor: (NarrowSum if upload.privacy == "update" else WideSum)(layout[upload.tensor].size)
+            for upload in plan.uploads
+        }
+
+    @property
+    def limit(self) -> int:
+        """No honest result is longer, in bytes."""
+        return 2 * sum(map(nbytes, self._layout.values())) + (64 << 10)
+
+    def add(self, samples: Mapping[Split, int], data: bytes) -> None:
+        """All of a device's uploads count, or none: a `PeerError` leaves the sums as they were."""
+        pieces = decode_pieces(data, self._layout)
+        terms = []
+        for upload in self.plan.uploads:
+            count = samples.get(upload.over, 0)
+            if upload.over == "validation" and not count:
+                continue
+            if count < MIN_SAMPLES:
+                raise PeerError(f"it claims {count} samples, and at least {MIN_SAMPLES} are needed")
+            values, at = self._term(upload, pieces.get(upload.tensor))
+            weight, total = count if upload.reduce == "mean" else 1, self._sums[upload.tensor]
+            # Each device gets an equal share of the range, so that whether it is refused does not depend on order.
+            largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
+            if not largest * weight * self._cohort < total.RANGE:
+                raise PeerError(f"the numbers blew up ({upload.tensor} is not finite, or too large to add up)")
+            terms.append((total, values, weight, at))
+        for total, values, weight, at in terms:
+            total.add(values, weight, at)
+        for split in {upload.over for upload in self.plan.uploads} & samples.keys():
+            self.samples[split] = self.samples.get(split, 0) + samples[split]
+
+    def totals(self, over: Split | None = None) -> Tensors:
+        """Of every upload or those over one split, leaving out any that no device sent."""
+        return {
+            upload.tensor: self._sums[upload.tensor]
+            .total(count if upload.reduce == "mean" else 1)
+            .reshape(self._layout[upload.tensor].shape)
+            for upload in self.plan.uploads
+            if over in (None, upload.over) and (count := self.samples.get(upload.over))
+        }
+
+    def _term(self, upload: Upload, piece: Piece | None) -> tuple[Array, Array | slice]:
+        name = upload.tensor
+        with np.errstate(all="ignore"):
+            if isinstance(piece, Grid):
+                return amounts(piece, unit(name, upload.coding, self._model)), piece.at
+            if isinstance(piece, Whole):
+                kind = np.float32 if upload.privacy == "update" else np.float64
+                return np.subtract(piece.values, self._model.get(name, 0), dtype=kind).ravel(), slice(None)
+        raise PeerError(f"{name} is missing from its update")

@@ -1,0 +1,150 @@
+"""Builds what a new run starts with: its first model, and the compiled program for its devices."""
+
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+from msgspec import json
+from msgspec.structs import replace
+from torch import Tensor
+
+from fedge_coordinator.lineage import patch_name, stored_model
+from fedge_coordinator.records import RunState
+from fedge_coordinator.store import Store
+from fedge_core import tensors
+from fedge_core.codec import encode_pieces
+from fedge_core.errors import JobError
+from fedge_core.job import Evaluation, Job, Simulation, Training
+from fedge_core.plan import GLOBAL, HYPER, START, Plan, PlanName, Program, pack_program, unpack_program
+from fedge_export.compiler import compile_function
+from fedge_learning.learner import JobLearner, routines
+from fedge_learning.methods import settled
+from fedge_learning.models import Source
+from fedge_learning.network import MEAN, MODEL, STD, Network
+from fedge_learning.routine import Routine
+from fedge_learning.seeding import SeededDraws
+from fedge_learning.weights import matching, read_weights
+
+MAX_MODEL = 900 << 20  # bytes; SQLite holds a blob of up to a gigabyte
+MAX_BATCH_VALUES = 1 << 28
+
+
+def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[RunState, dict[str, bytes]]:
+    job = settled(asked)
+    if job.training.batch_size * torch.Size(job.data.sample_shape).numel() > MAX_BATCH_VALUES:
+        raise JobError(f"a batch would hold more than {MAX_BATCH_VALUES} values; lower training.batch_size")
+    source = Source.read(Path(job.model.file)) if job.model.file else None
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(job.seed)
+        with SeededDraws(job.seed) as draws:
+            network = Network(job, source)
+    plans = routines(network, job)
+    everything = sum(plans.values(), Routine())
+    values = network.tensors() | everything.tensors
+
+    notes = [
+        f'training.{key} is ignored: method "{job.training.method}" decides it'
+        for key in Training.__struct_fields__
+        if getattr(asked.training, key) not in (getattr(job.training, key), getattr(Training(), key))
+    ]
+    inherited: tuple[str, ...] = ()
+    if earlier:
+        found, mismatches, inherited = _from_run(network, job, *earlier)
+    else:
+        found, mismatches = matching(network, read_weights(Path(job.model.weights))) if job.model.weights else ({}, [])
+    values |= found
+
+    arrays = {name: value.numpy() for name, value in values.items()}
+    graphs = _compile(job, source, everything, values, cache) if job.model.engine == "onnx" else {}
+    program = _program(job, source, plans, everything, arrays, graphs)
+    layout = program.tensors(GLOBAL)
+    if len(model := tensors.to_bytes(arrays, layout)) > MAX_MODEL:
+        raise JobError(f"the model takes {len(model) >> 20} MiB, and the limit is {MAX_MODEL >> 20}")
+    state = RunState(
+        job=job,
+        parameters=sum(parameter.numel() for parameter in network.module.parameters()),
+        normalizes=job.data.normalize and MEAN not in found,
+        notes=(*notes, *mismatches),
+        inherited=inherited,
+        model=sha256(model).digest(),
+        chain=[None],
+    )
+    first = encode_pieces({name: draws.piece(arrays[name]) for name in layout}, layout)
+    blobs = {"program": pack_program(program), "model": model, patch_name(0): first}
+    return state, blobs | ({"source": source.text} if source else {})
+
+
+def _from_run(
+    network: Network, job: Job, folder: Path, number: int
+) -> tuple[dict[str, Tensor], list[str], tuple[str, ...]]:
+    """An earlier run's model with its normalization, what does not match, and the domains that trained it."""
+    with Store(folder) as store, store.transaction(writes=False):
+        state, blobs = store.run(number).state, store.blobs(number)
+    if not state.round and state.state != "done":
+        raise JobError(f"model.weights: run {number} has not finished a round")
+    if (old := state.job.data).channels != job.data.channels or old.sample_shape[0] != job.data.sample_shape[0]:
+        raise JobError(
+            f"model.weights: run {number} had other channels, or another order: {list(old.channels or old.shape)}"
+        )
+    trained = {*state.inherited, *(member.domain for member in state.members.values() if member.updates)}
+    if seen := sorted(trained.intersection(job.evaluation.holdout)):
+        raise JobError(f"model.weights: run {number} trained on {', '.join(seen)}, which this job holds out")
+
+    model = stored_model(state, unpack_program(blobs["program"]), blobs)
+    weights = {name.removeprefix(MODEL): torch.tensor(value) for name, value in model.items() if name.startswith(MODEL)}
+    notes = []
+    if old.class_names != job.data.class_names:
+        if network.head is None:
+            raise JobError(f"model.weights: run {number} had other classes, or another order: {list(old.class_names)}")
+        notes.append(f"model.weights: run {number} had other classes, so its last layer is not used")
+        weights = {name: value for name, value in weights.items() if name.rpartition(".")[0] != network.head}
+    found, mismatches = matching(network, weights)
+    shape = network.tensors()[MEAN].shape
+    found |= {name: torch.tensor(model[name]).reshape(shape) for name in (MEAN, STD)}
+    return found, notes + mismatches, tuple(sorted(trained))
+
+
+def _compile(
+    job: Job, source: Source | None, routine: Routine, values: dict[str, Tensor], cache: Path
+) -> dict[str, bytes]:
+    size, random = job.training.batch_size, torch.Generator().manual_seed(0)
+    x = torch.randn(size, *job.data.sample_shape, generator=random)
+    examples = values | {START + name: value.clone() for name, value in values.items() if name.startswith(GLOBAL)}
+    examples |= {HYPER + name: torch.tensor(value) for name, value in JobLearner(job, False).hyper(1).items()}
+    examples |= {
+        "batch/x": x * values[STD] + values[MEAN],
+        "batch/y": torch.randint(len(job.data.classes), (size,), generator=random),
+        "batch/mask": (torch.arange(size) < max(1, size - 1)).float(),
+    }
+    training = job.training
+    shaping = training.method, training.optimizer, bool(training.momentum), bool(training.weight_decay)
+    key = json.encode([job.model.name, job.model.args, source and source.sha256, shaping]).decode()
+    return {
+        name: compile_function(function, examples, cache=cache, key=name + key)
+        for name, function in routine.functions.items()
+    }
+
+
+def _program(
+    job: Job,
+    source: Source | None,
+    plans: dict[PlanName, Routine],
+    everything: Routine,
+    arrays: tensors.Tensors,
+    graphs: dict[str, bytes],
+) -> Program:
+    # Devices learn neither the coordinator's paths nor each other's names.
+    told = replace(
+        job,
+        model=replace(job.model, name=Path(job.model.name).name, weights=None),
+        evaluation=Evaluation(validation=job.evaluation.validation),
+        simulation=Simulation(),
+    )
+    return Program(
+        job=told,
+        source=source.sha256 if source else None,
+        layout=tensors.layout_of(arrays),
+        plans={name: Plan(routine.stages, routine.uploads) for name, routine in plans.items()},
+        downlink=everything.downlink,
+        graphs=graphs,
+    )

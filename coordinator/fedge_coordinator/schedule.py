@@ -1,0 +1,66 @@
+"""Which phase comes next in a run, and which devices are asked.
+
+survey, score, train 1, train 2, ... (score every `evaluation.every` rounds) ..., train N, score
+"""
+
+from collections.abc import Collection, Mapping
+from hashlib import sha256
+from heapq import nsmallest
+
+from fedge_coordinator.records import Device, Phase, RunState
+from fedge_core.errors import nearest
+from fedge_core.job import Job
+from fedge_core.plan import PlanName
+
+
+def following(phase: Phase, job: Job) -> Phase | None:
+    every, last = job.evaluation.every, phase.round == job.training.rounds
+    if phase.kind == "survey" or (phase.kind == "train" and (last or (every and phase.round % every == 0))):
+        return Phase("score", phase.round)
+    return None if last else Phase("train", phase.round + 1)
+
+
+def is_last(state: RunState) -> bool:
+    return following(state.phase, state.job) is None
+
+
+def trainers(state: RunState) -> list[str]:
+    """The members that may train, whether or not they are there just now."""
+    holdout = state.job.evaluation.holdout
+    return [name for name, member in state.members.items() if member.domain not in holdout and not member.problem]
+
+
+def held_out(job: Job, devices: Mapping[str, Device]) -> list[str]:
+    return [name for name, device in devices.items() if device.domain in job.evaluation.holdout and not device.revoked]
+
+
+def obstacle(job: Job, devices: Mapping[str, Device], online: Collection[str]) -> str:
+    """What keeps a run from starting, if anything."""
+    domains = {device.domain for device in devices.values() if not device.revoked}
+    # A misspelt name here would let the domain that was meant train.
+    if unknown := [domain for domain in job.evaluation.holdout if domain not in domains]:
+        others = sorted(domains.difference(job.evaluation.holdout))
+        hint = f" (if it is misspelt, {nearest(unknown[0], others)})" if others else ""
+        return f'waiting for a device to be enrolled in the held-out domain "{unknown[0]}"{hint}'
+    ready = sum(devices[name].domain not in job.evaluation.holdout for name in online)
+    needed = job.training.devices_needed
+    return f"waiting for training devices: {ready} of {needed} are online" if ready < needed else ""
+
+
+def choose(state: RunState, devices: Mapping[str, Device]) -> dict[str, PlanName]:
+    """The cohort of the run's current phase. It depends on who is in the run, and not on when they came."""
+    job, phase, members = state.job, state.phase, state.members
+    present = sorted(name for name in trainers(state) if not members[name].away)
+    if phase.kind == "survey":
+        return dict.fromkeys(present, "survey")
+    if phase.kind == "train":
+        size = job.training.devices_per_round or len(present)
+        drawn = nsmallest(size, present, key=lambda name: sha256(f"{job.seed}/{phase.round}/{name}".encode()).digest())
+        return dict.fromkeys(sorted(drawn), "train")
+    cohort: dict[str, PlanName] = dict.fromkeys(present, "validate")
+    for name in held_out(job, devices):
+        member = members.get(name)
+        # The final figure is worth waiting for a device that is not there yet.
+        if (member and not member.away and not member.problem) or (is_last(state) and not (member and member.problem)):
+            cohort[name] = "test"
+    return cohort

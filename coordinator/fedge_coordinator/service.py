@@ -1,0 +1,81 @@
+"""A coordinator at work: ties the state machine to the store, and takes up runs as they are submitted.
+
+It leaves the clock and the wire to its caller: `serve.py` for a real fleet, or the simulator.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from fedge_coordinator.machine import Admitted, Coordinator, Effect, Presence, Send
+from fedge_coordinator.records import Entry, RunState, Watcher
+from fedge_coordinator.run import Checkpoint, Run
+from fedge_coordinator.store import Store
+from fedge_core.learner import Learner
+
+log = logging.getLogger(__name__)
+
+
+def learner_of(state: RunState) -> Learner:
+    from fedge_learning.learner import JobLearner  # loads torch, which nothing else here needs
+
+    return JobLearner(state.job, state.normalizes)
+
+
+class Service:
+    def __init__(self, store: Store, send: Callable[[str, bytes], None], watcher: Watcher | None = None) -> None:
+        self.machine = Coordinator(store.get("key"))
+        self.queue = store.queue()  # the numbers of the runs still to do
+        self._store = store
+        self._fresh = True
+        self._send = send
+        self._watcher = watcher
+        self._presence: dict[str, bool] = {}
+
+    def connected(self, now: float) -> None:
+        self._follow_store(now)
+        self._carry_out(self.machine.connected(now))
+
+    def receive(self, device: str, frame: bytes, now: float) -> None:
+        self._follow_store(now)
+        self._carry_out(self.machine.receive(device, frame, now))
+
+    def tick(self, now: float) -> None:
+        self._follow_store(now)
+        self._carry_out(self.machine.tick(now))
+        if self._presence:
+            self._store.set_online(self._presence)
+            self._presence = {}
+
+    def _follow_store(self, now: float) -> None:
+        """Act on what other commands have written: new devices, new runs, and runs that were stopped."""
+        store, machine = self._store, self.machine
+        changed, self._fresh = store.changed() or self._fresh, False
+        if changed:
+            self._carry_out(machine.enrolled(store.devices(), now))
+        if changed or (self.queue and not machine.run):
+            self.queue = store.queue()
+            if machine.run and machine.run.state.number not in self.queue:
+                log.info("run %d was stopped", machine.run.state.number)
+                self._carry_out(machine.start(None, now))
+            if self.queue and not machine.run:
+                state = store.run(self.queue[0]).state
+                run = Run(state, store.blobs(state.number), learner_of(state), store.get("serial"), now)
+                self._watch(state, [])
+                self._carry_out(machine.start(run, now))
+
+    def _carry_out(self, effects: Iterable[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Send(device, frame):
+                    self._send(device, frame)
+                case Admitted(device):
+                    self._store.spend_token(device)
+                case Presence(device, online):
+                    self._presence[device] = online
+                case Checkpoint(state, blobs, entries):
+                    self._store.save_run(state, blobs, entries)
+                    self._watch(state, entries)
+
+    def _watch(self, state: RunState, entries: list[Entry]) -> None:
+        if self._watcher:
+            self._watcher(state, entries)

@@ -1,0 +1,113 @@
+"""What `fedge status` and `fedge runs` report, read from the store whether or not a coordinator is up."""
+
+from msgspec import Struct, field
+
+from fedge_coordinator.records import Device, Member, RunState, Score, State
+from fedge_coordinator.store import Store, StoredRun
+
+
+class DeviceStatus(Struct, frozen=True):
+    name: str
+    domain: str
+    state: str  # "enrolled" until it joins, then "online", "offline" or "revoked"
+    holdout: bool
+    samples: int
+    updates: int
+    problem: str
+    notes: tuple[str, ...]
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    state: State = "waiting"
+    detail: str = ""
+    stopped: bool = False  # a stopped run counts as failed until it is resumed
+    simulated: bool = False
+    coordinator: bool = False  # whether one is running
+    run: int | None = None
+    job: str | None = None
+    round: int = 0
+    rounds: int = 0
+    seconds: float = 0.0
+    parameters: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    bytes_float32: int = 0  # for comparison: the same updates, and a model for each, as bare float32
+    model_sha256: str | None = None
+    validation: dict[str, float] = field(default_factory=dict)
+    validation_round: int | None = None
+    holdout: dict[str, float] = field(default_factory=dict)
+    holdout_round: int | None = None
+    holdout_samples: int = 0
+    holdout_domains: dict[str, dict[str, float]] = field(default_factory=dict)
+    holdout_missing: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    devices: list[DeviceStatus] = field(default_factory=list)
+
+
+def status(store: Store, number: int | None = None, *, devices: bool = True) -> Status:
+    attended, simulated = store.attended(), bool(store.get("simulated"))
+    with store.transaction(writes=False):
+        stored = store.run(number) if number is not None or store.runs() else None
+        online = store.online() if attended else frozenset()
+        known = store.devices().values() if devices else ()
+        rows = [_device(device, device.name in online, stored.state if stored else None) for device in known]
+        queue = store.queue()
+    if not stored:
+        return Status(detail="no job has been submitted", simulated=simulated, coordinator=attended, devices=rows)
+
+    run = stored.state
+    state, detail = _standing(stored, attended, queue)
+    holdout = run.holdout or Score(0, {}, 0)
+    return Status(
+        state=state,
+        detail=detail,
+        stopped=stored.stopped and not run.finished,
+        simulated=simulated,
+        coordinator=attended,
+        run=run.number,
+        job=run.job.name,
+        round=run.round,
+        rounds=run.job.training.rounds,
+        seconds=round(run.seconds, 3),
+        parameters=run.parameters,
+        bytes_up=run.bytes_up,
+        bytes_down=run.bytes_down,
+        bytes_float32=2 * 4 * run.parameters * sum(member.updates for member in run.members.values()),
+        model_sha256=run.model.hex(),
+        validation=run.validation.metrics if run.validation else {},
+        validation_round=run.validation.round if run.validation else None,
+        holdout=holdout.metrics,
+        holdout_round=run.holdout.round if run.holdout else None,
+        holdout_samples=holdout.samples,
+        holdout_domains=holdout.domains,
+        holdout_missing=holdout.missing,
+        notes=run.notes,
+        devices=rows,
+    )
+
+
+def _standing(stored: StoredRun, attended: bool, queue: list[int]) -> tuple[State, str]:
+    run = stored.state
+    if run.finished:
+        return run.state, run.detail
+    if stored.stopped:
+        return "failed", "stopped; submit the same job to resume it"
+    if not attended:
+        return "waiting", "no coordinator is running"
+    if queue[0] != run.number:
+        return "waiting", f"queued behind run {queue[0]}"
+    return run.state, run.detail
+
+
+def _device(device: Device, online: bool, run: RunState | None) -> DeviceStatus:
+    member = (run and run.members.get(device.name)) or Member(device.domain)
+    return DeviceStatus(
+        name=device.name,
+        domain=device.domain,
+        state="revoked" if device.revoked else "online" if online else "offline" if device.key else "enrolled",
+        holdout=bool(run and device.domain in run.job.evaluation.holdout),
+        samples=member.samples,
+        updates=member.updates,
+        problem=member.problem,
+        notes=member.notes,
+    )

@@ -1,0 +1,201 @@
+"""A fleet's folder: one SQLite file that holds its key, its devices and its runs. docs/formats.md describes it.
+
+Each change is one transaction, so the file is whole whenever the power goes. Commands such as `submit` and `stop`
+reach a running coordinator by writing here.
+"""
+
+import secrets
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import sleep
+from typing import IO, Any
+
+from msgspec import msgpack
+
+from fedge_coordinator.records import Device, Entry, RunState
+from fedge_core.disk import try_lock
+from fedge_core.errors import FedgeError
+
+FORMAT = 1
+FILE = "fleet.db"
+SCHEMA = (
+    "CREATE TABLE settings (name TEXT PRIMARY KEY, value)",
+    """CREATE TABLE devices (name TEXT PRIMARY KEY, domain TEXT NOT NULL, ticket BLOB NOT NULL, key BLOB,
+       revoked INTEGER NOT NULL DEFAULT 0, online INTEGER NOT NULL DEFAULT 0)""",
+    """CREATE TABLE runs (number INTEGER PRIMARY KEY, digest BLOB NOT NULL, submitted INTEGER NOT NULL,
+       finished INTEGER NOT NULL DEFAULT 0, stopped INTEGER NOT NULL DEFAULT 0, record BLOB NOT NULL)""",
+    "CREATE TABLE blobs (run INTEGER NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (run, name))",
+    "CREATE TABLE history (run INTEGER NOT NULL, record BLOB NOT NULL)",
+    "CREATE INDEX history_by_run ON history (run)",
+)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    state: RunState
+    stopped: bool
+
+
+class Store:
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        self.folder = folder
+        path = folder / FILE
+        if create:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not path.exists():
+                path.touch(mode=0o600)
+        elif not path.exists():
+            raise FedgeError(f"there is no fleet in {folder}; give --dir the folder that the coordinator uses")
+        self._db = sqlite3.connect(path, timeout=60, isolation_level=None)
+        self._seen: int | None = None
+        try:
+            self._db.execute("PRAGMA synchronous = FULL")
+            if not (found := self._one("PRAGMA user_version")):
+                found = self._create()
+        except sqlite3.DatabaseError as error:
+            raise FedgeError(f"cannot open {path}: {error}") from None
+        if found > FORMAT:
+            raise FedgeError(f"{path} is in format {found}, from a newer release; upgrade fedge on this machine")
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def _create(self) -> int:
+        # SQLite does not wait for its turn to change the journal mode, so commands that start together queue here.
+        while not (lock := try_lock(self.folder / "create.lock")):
+            sleep(0.01)
+        with lock:
+            if not self._one("PRAGMA user_version"):
+                self._db.execute("PRAGMA journal_mode = WAL")
+                with self.transaction():
+                    for statement in (*SCHEMA, f"PRAGMA user_version = {FORMAT}"):
+                        self._db.execute(statement)
+                    self.set("key", secrets.token_bytes(32))
+        return FORMAT
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[None]:
+        """All or nothing, and one view of the file throughout. An inner one is part of the outer."""
+        if self._db.in_transaction:
+            yield
+            return
+        self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        with self._db:
+            yield
+
+    def _one(self, query: str, *values: object) -> Any:
+        row = self._db.execute(query, values).fetchone()
+        return row[0] if row else None
+
+    def changed(self) -> bool:
+        """Whether another connection has written since this was last asked."""
+        before, self._seen = self._seen, self._one("PRAGMA data_version")
+        return bool(before != self._seen)
+
+    def claim(self) -> IO[bytes]:
+        """Become the fleet's one coordinator, until the returned file is closed."""
+        for _ in range(20):  # `attended` holds the lock for an instant
+            if lock := try_lock(self.folder / "coordinator.lock"):
+                self._db.execute("UPDATE devices SET online = 0")
+                return lock
+            sleep(0.02)
+        raise FedgeError(f"a coordinator is already running on {self.folder}; send it a job with `fedge submit`")
+
+    def attended(self) -> bool:
+        if lock := try_lock(self.folder / "coordinator.lock"):
+            lock.close()
+        return not lock
+
+    def get(self, name: str) -> Any:
+        return self._one("SELECT value FROM settings WHERE name = ?", name)
+
+    def set(self, name: str, value: int | str | bytes) -> None:
+        self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def devices(self, name: str | None = None) -> dict[str, Device]:
+        """All of them, or the one of that name."""
+        where, values = ("", ()) if name is None else ("WHERE name = ?", (name,))
+        rows = self._db.execute(f"SELECT name, domain, ticket, key, revoked FROM devices {where} ORDER BY name", values)
+        return {row[0]: Device(row[0], row[1], row[2], row[3], bool(row[4])) for row in rows}
+
+    def put_device(self, device: Device) -> None:
+        values = device.name, device.domain, device.ticket, device.key, device.revoked
+        self._db.execute("REPLACE INTO devices (name, domain, ticket, key, revoked) VALUES (?, ?, ?, ?, ?)", values)
+
+    def spend_token(self, device: Device) -> None:
+        """Unless the token has been replaced in the meantime."""
+        self._db.execute(
+            "UPDATE devices SET key = ? WHERE name = ? AND ticket = ?", (device.key, device.name, device.ticket)
+        )
+
+    def online(self) -> frozenset[str]:
+        return frozenset(name for (name,) in self._db.execute("SELECT name FROM devices WHERE online"))
+
+    def set_online(self, changes: Mapping[str, bool]) -> None:
+        with self.transaction():
+            self._db.executemany("UPDATE devices SET online = ?2 WHERE name = ?1", changes.items())
+
+    def runs(self) -> list[int]:
+        """In the order in which they were last submitted."""
+        return [number for (number,) in self._db.execute("SELECT number FROM runs ORDER BY submitted")]
+
+    def queue(self) -> list[int]:
+        """The runs still to do, first to last."""
+        rows = self._db.execute("SELECT number FROM runs WHERE NOT finished AND NOT stopped ORDER BY submitted")
+        return [number for (number,) in rows]
+
+    def find_run(self, digest: bytes) -> int | None:
+        number: int | None = self._one("SELECT max(number) FROM runs WHERE digest = ?", digest)
+        return number
+
+    def run(self, number: int | None = None) -> StoredRun:
+        """By default the latest."""
+        if number is None and (number := self._one("SELECT number FROM runs ORDER BY submitted DESC")) is None:
+            raise FedgeError(f"there is no run in {self.folder} yet; start one with `fedge submit`")
+        row = self._db.execute("SELECT record, stopped FROM runs WHERE number = ?", (number,)).fetchone()
+        if not row:
+            raise FedgeError(f"there is no run {number} in {self.folder}; `fedge runs` lists them")
+        return StoredRun(msgpack.decode(row[0], type=RunState), bool(row[1]))
+
+    def add_run(self, digest: bytes, state: RunState, blobs: Mapping[str, bytes]) -> int:
+        with self.transaction():
+            state.number = max(self.runs(), default=0) + 1
+            self._db.execute("INSERT INTO runs VALUES (?, ?, 0, 0, 0, '')", (state.number, digest))
+            self.save_run(state, blobs)
+            self.make_latest(state.number)
+        return state.number
+
+    def make_latest(self, number: int) -> None:
+        self._db.execute(
+            "UPDATE runs SET submitted = (SELECT max(submitted) + 1 FROM runs) WHERE number = ?", (number,)
+        )
+
+    def set_stopped(self, number: int, stopped: bool) -> None:
+        self._db.execute("UPDATE runs SET stopped = ? WHERE number = ?", (stopped, number))
+
+    def save_run(self, state: RunState, blobs: Mapping[str, bytes | None], entries: Iterable[Entry] = ()) -> None:
+        """The checkpoint. A blob given as None is deleted."""
+        number = state.number
+        with self.transaction():
+            record = msgpack.encode(state), state.finished, number
+            self._db.execute("UPDATE runs SET record = ?, finished = ? WHERE number = ?", record)
+            for name, data in blobs.items():
+                if data is None:
+                    self._db.execute("DELETE FROM blobs WHERE run = ? AND name = ?", (number, name))
+                else:
+                    self._db.execute("REPLACE INTO blobs VALUES (?, ?, ?)", (number, name, data))
+            self._db.executemany("INSERT INTO history VALUES (?, ?)", [(number, msgpack.encode(e)) for e in entries])
+            self.set("serial", max(self.get("serial") or 0, state.phase.serial))
+
+    def blobs(self, number: int) -> dict[str, bytes]:
+        return dict(self._db.execute("SELECT name, data FROM blobs WHERE run = ?", (number,)))
+
+    def history(self, number: int) -> list[Entry]:
+        rows = self._db.execute("SELECT record FROM history WHERE run = ? ORDER BY rowid", (number,))
+        return [msgpack.decode(record, type=Entry) for (record,) in rows]

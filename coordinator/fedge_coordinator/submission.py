@@ -1,0 +1,102 @@
+"""Turns a job into a run in the store, or finds the run that the same job already has."""
+
+import logging
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import json
+from msgspec.structs import replace
+
+from fedge_coordinator.store import FILE, Store
+from fedge_core.errors import FedgeError, JobError
+from fedge_core.job import Job
+from fedge_core.job_file import RUN_PREFIX
+
+log = logging.getLogger(__name__)
+
+
+def submit(store: Store, job: Job, *, again: bool = False, context: bytes = b"") -> int:
+    """The number of the job's run, queued unless it is done. `context` is anything else that makes a run what it is."""
+    earlier = earlier_run(store, job)
+    digest = _digest(job, earlier, context)
+    if not again and (number := store.find_run(digest)):
+        _resume(store, number)
+        return number
+
+    log.info('preparing "%s"', job.name)
+    from fedge_coordinator.preparation import prepare  # loads torch
+
+    state, blobs = prepare(job, earlier, store.folder / "graphs")
+    for note in state.notes:
+        log.warning(note)
+    return store.add_run(digest, state, blobs)
+
+
+def take_over(store: Store, number: int) -> None:
+    """Stop whatever is queued ahead of a run. A job named on the command line is the one that its user wants now."""
+    queue = store.queue()
+    for other in queue[: queue.index(number)] if number in queue else []:
+        store.set_stopped(other, True)
+        log.warning("run %d is stopped to make way for this job; submit its job again to resume it", other)
+
+
+def stop(store: Store, number: int | None) -> int:
+    """By default the run that is going."""
+    with store.transaction():
+        queue = store.queue()
+        if number is None and not queue:
+            raise FedgeError(f"no run is going in {store.folder}")
+        number = store.run(queue[0] if number is None else number).state.number
+        if number not in queue:
+            raise FedgeError(f"run {number} has already ended")
+        store.set_stopped(number, True)
+    return number
+
+
+def earlier_run(store: Store, job: Job) -> tuple[Path, int] | None:
+    """The fleet's folder and the run that `model.weights` names, if it names a run."""
+    weights = job.model.weights or ""
+    if weights.startswith(RUN_PREFIX):
+        if not (number := weights.removeprefix(RUN_PREFIX)).isdecimal() or len(number) > 9:
+            raise JobError(f'model.weights: "{weights}" needs a run\'s number, as in "{RUN_PREFIX}1"')
+        return store.folder, store.run(int(number)).state.number
+    if not weights or not (Path(weights) / FILE).exists():
+        return None
+    with Store(Path(weights)) as other:
+        if not (done := [number for number in other.runs() if other.run(number).state.state == "done"]):
+            raise JobError(f"model.weights: {weights} has no finished run")
+    return Path(weights), done[-1]
+
+
+def _digest(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> bytes:
+    """Files count by their content, so that a job is the same wherever it is started from."""
+    model = job.model
+    files = {"model.name": model.file, "model.weights": None if earlier else model.weights}
+    contents = [context]
+    for key, file in files.items():
+        try:
+            contents.append(sha256(Path(file).read_bytes()).digest() if file else b"")
+        except OSError as error:
+            raise JobError(f"{key}: cannot read {file}: {error.strerror}") from None
+    if earlier:
+        with Store(earlier[0]) as other:
+            contents.append(other.run(earlier[1]).state.model)
+    placeless = replace(job, model=replace(model, name=model.name.removeprefix(model.file), weights=None))
+    return sha256(json.encode([placeless, contents], order="deterministic")).digest()
+
+
+def _resume(store: Store, number: int) -> None:
+    with store.transaction():
+        state, queue = store.run(number).state, store.queue()
+        if state.state == "done":
+            log.info("run %d has already done this job; add --again to start afresh", number)
+        else:
+            log.info("resuming run %d after round %d", number, state.round)
+        if state.state == "failed":
+            state.state, state.detail = "waiting", ""
+            for member in state.members.values():
+                member.problem = ""
+            store.save_run(state, {})
+        store.set_stopped(number, False)
+        if number not in queue and not (queue and state.state == "done"):
+            store.make_latest(number)

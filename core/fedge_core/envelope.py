@@ -1,0 +1,113 @@
+"""Frames as the broker sees them: one byte for the version and kind, then ciphertext.
+
+    JOIN     a sealed box to the coordinator's key, since the device is not yet known
+    SEALED   XChaCha20-Poly1305 under the key that coordinator and device share (X25519), with a random 24-byte nonce.
+             Going down, the text inside is also signed (Ed25519).
+    WANT, CHUNK   as SEALED, under the fresh key of one transfer, whose hash was sent in a SEALED frame
+
+The direction and the device's name are authenticated too, so a frame cannot be reflected or sent on to another device.
+"""
+
+from enum import IntEnum
+from hashlib import sha256
+
+from msgspec import msgpack
+from nacl.exceptions import CryptoError
+from nacl.public import Box, PrivateKey, PublicKey, SealedBox
+from nacl.secret import Aead
+from nacl.signing import SigningKey, VerifyKey
+
+from fedge_core.errors import PeerError
+from fedge_core.messages import Join
+from fedge_core.packing import decode
+
+VERSION = 1
+
+
+class Kind(IntEnum):
+    JOIN = 0
+    SEALED = 1
+    WANT = 2
+    CHUNK = 3
+
+
+def header(kind: Kind) -> bytes:
+    return bytes([VERSION << 2 | kind])
+
+
+def kind_of(frame: bytes) -> Kind:
+    if not frame:
+        raise PeerError("an empty frame")
+    if (version := frame[0] >> 2) != VERSION:
+        older = "this side" if version > VERSION else "the sender"
+        raise PeerError(f"a frame of protocol version {version}, where this is {VERSION}; upgrade fedge on {older}")
+    return Kind(frame[0] & 3)
+
+
+def encrypt(kind: Kind, key: bytes, text: bytes, context: bytes = b"") -> bytes:
+    return header(kind) + Aead(key).encrypt(text, header(kind) + context)
+
+
+def decrypt(frame: bytes, key: bytes, context: bytes = b"") -> bytes:
+    try:
+        return Aead(key).decrypt(frame[1:], frame[:1] + context)
+    except (CryptoError, ValueError):
+        raise PeerError("a frame that is forged, damaged or meant for another key") from None
+
+
+def ticket(secret: bytes) -> bytes:
+    """What the coordinator keeps of a token."""
+    return sha256(secret).digest()
+
+
+def shared_key(own: PrivateKey, other: PublicKey) -> bytes:
+    try:
+        return Box(own, other).shared_key()
+    except CryptoError:
+        raise PeerError("an unusable public key") from None
+
+
+class CoordinatorEnvelope:
+    def __init__(self, signer: SigningKey, device: str, device_key: bytes) -> None:
+        self._signer = signer
+        self._key = shared_key(signer.to_curve25519_private_key(), PublicKey(device_key))
+        self._name = device.encode()
+
+    def seal(self, text: bytes) -> bytes:
+        signature = self._signer.sign(self._name + b"\0" + text).signature
+        return encrypt(Kind.SEALED, self._key, signature + text, b"down" + self._name)
+
+    def open(self, frame: bytes) -> bytes:
+        return decrypt(frame, self._key, b"up" + self._name)
+
+
+class DeviceEnvelope:
+    def __init__(self, secret_key: bytes, device: str, coordinator_key: bytes) -> None:
+        self._own = PrivateKey(secret_key)
+        self._coordinator = VerifyKey(coordinator_key)
+        self._key = shared_key(self._own, self._coordinator.to_curve25519_public_key())
+        self._name = device.encode()
+
+    def seal(self, text: bytes) -> bytes:
+        return encrypt(Kind.SEALED, self._key, text, b"up" + self._name)
+
+    def open(self, frame: bytes) -> bytes:
+        signed = decrypt(frame, self._key, b"down" + self._name)
+        signature, text = signed[:64], signed[64:]
+        try:
+            self._coordinator.verify(self._name + b"\0" + text, signature)
+        except (CryptoError, ValueError):
+            raise PeerError("a frame that the coordinator did not sign") from None
+        return text
+
+    def seal_join(self, secret: bytes) -> bytes:
+        box = SealedBox(self._coordinator.to_curve25519_public_key())
+        return header(Kind.JOIN) + box.encrypt(msgpack.encode(Join(secret, bytes(self._own.public_key))))
+
+
+def open_join(signer: SigningKey, frame: bytes) -> Join:
+    try:
+        text = SealedBox(signer.to_curve25519_private_key()).decrypt(frame[1:])
+    except (CryptoError, ValueError):
+        raise PeerError("a request to join that is damaged or meant for another coordinator") from None
+    return decode(text, Join)

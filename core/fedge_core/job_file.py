@@ -1,0 +1,116 @@
+"""Reads a job from TOML, with `--set` overrides, and says in the job's own terms what is wrong with a bad one."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from msgspec import ValidationError, convert
+from msgspec.structs import fields, replace
+
+from fedge_core.errors import JobError, nearest
+from fedge_core.job import Job, Section
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+RUN_PREFIX = "run:"
+PLAIN_WORDS = {
+    " | null": "",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`str`": "text",
+    "`int | str`": "text or a whole number",
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "a table",
+}
+
+
+def load_job(path: Path | str, overrides: Sequence[str] = ()) -> Job:
+    """A file named in the job is found from the job's folder; one named in an override, from the current folder."""
+    path = Path(path)
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise JobError(f"cannot read the job file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise JobError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+    overridden = [_override(table, text) for text in overrides]
+    try:
+        job = parse_job({"name": path.stem} | table)
+    except JobError as error:
+        raise JobError(f"{path}: {error}") from None
+
+    def anchored(key: str, file: str) -> str:
+        return str(((Path() if key in overridden else path.parent) / Path(file).expanduser()).resolve())
+
+    model = job.model
+    if model.file:
+        model = replace(model, name=anchored("model.name", model.file) + model.name.removeprefix(model.file))
+    if model.weights and not model.weights.startswith(RUN_PREFIX):
+        model = replace(model, weights=anchored("model.weights", model.weights))
+    return replace(job, model=model)
+
+
+def parse_job(table: Mapping[str, Any]) -> Job:
+    _check_keys(table, Job, "")
+    try:
+        return convert(table, Job)
+    except ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        key = where.rstrip("`")
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+            raise JobError(f"{key}.{missing[1]} is missing".lstrip(".")) from None
+        if not problem.startswith("Expected"):
+            raise JobError(problem) from None
+        for word, plain in PLAIN_WORDS.items():
+            problem = problem.replace(word, plain)
+        raise JobError(f"{key}: e{problem[1:]}") from None
+
+
+def _override(table: dict[str, Any], text: str) -> str:
+    key, equals, written = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise JobError(f'--set takes section.key=VALUE, not "{text}"')
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = written
+    *sections, last = key.split(".")
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise JobError(f'--set {key}: "{section}" is not a section')
+    table[last] = value
+    return key
+
+
+def _is_section(kind: Any) -> bool:
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
+
+
+def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for field in fields(section):
+        yield prefix + field.name
+        if _is_section(field.type):
+            yield from _all_keys(field.type, f"{prefix}{field.name}.")
+
+
+def _check_keys(table: Mapping[str, Any], section: type[Section], prefix: str) -> None:
+    """Find the mistakes for which we can name the right spelling: unknown keys, and words outside a fixed choice."""
+    kinds = {field.name: field.type for field in fields(section)}
+    for key, value in table.items():
+        if key not in kinds:
+            elsewhere = [full for full in _all_keys(Job) if full.rpartition(".")[2] == key]
+            hint = f'did you mean "{elsewhere[0]}"?' if elsewhere else nearest(key, kinds, prefix)
+            raise JobError(f'unknown key "{prefix}{key}"; {hint}')
+        if _is_section(kinds[key]) and isinstance(value, dict):
+            _check_keys(value, kinds[key], f"{prefix}{key}.")
+        for kind in (kinds[key], *get_args(kinds[key])):
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                raise JobError(f'{prefix}{key} cannot be "{value}"; {nearest(str(value), get_args(kind))}')

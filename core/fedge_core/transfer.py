@@ -1,0 +1,108 @@
+"""Moves a long message in chunks. The receiver drives: it asks for a few chunks at a time, and again for any lost.
+
+So a slow link is never flooded, a broker never queues more than `BURST` chunks for one peer, and after a cut only
+what is missing travels.
+"""
+
+import secrets
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import accumulate
+from typing import Annotated
+
+from msgspec import Meta, msgpack
+
+from fedge_core.envelope import Kind, decrypt, encrypt
+from fedge_core.errors import PeerError
+from fedge_core.messages import Number, Offer
+from fedge_core.packing import decode
+
+BLOCK = 2048  # bytes; a chunk is a run of blocks
+FIRST_BLOCKS, MAX_BLOCKS = 4, 31  # in a chunk; the most leaves room for headers in a 64 KiB packet
+BURST = 8  # chunks asked for at once
+BURST_SECONDS = 2.0  # chunks are sized so that a burst takes about this long
+FIRST_PATIENCE, MAX_PATIENCE = 6.0, 60.0  # seconds without a chunk before asking again
+
+Span = tuple[Number, Annotated[int, Meta(ge=1, le=MAX_BLOCKS)]]  # first block, blocks
+Want = Annotated[list[Span], Meta(max_length=BURST)]
+
+
+class Outgoing:
+    """The parts are only referred to, so one model on its way to many devices is held once."""
+
+    def __init__(self, parts: Sequence[bytes]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+        digest = sha256()
+        for part in parts:
+            digest.update(part)
+        self.offer = Offer(digest.digest(), self._starts[-1], secrets.token_bytes(32))
+
+    def answer(self, frame: bytes) -> list[bytes]:
+        spans = decode(decrypt(frame, self.offer.key), Want)
+        return [
+            encrypt(Kind.CHUNK, self.offer.key, first.to_bytes(8, "little") + self._read(first * BLOCK, blocks * BLOCK))
+            for first, blocks in spans
+        ]
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return b"".join(
+            part[max(0, offset - start) : max(0, offset + size - start)]
+            for part, start in zip(self.parts, self._starts, strict=False)
+        )
+
+
+class Incoming:
+    def __init__(self, offer: Offer, blocks: int) -> None:
+        self.offer = offer
+        self.blocks = blocks  # in each chunk that we ask for
+        self._data = bytearray(offer.size)
+        self._have = bytearray(-(-offer.size // BLOCK))
+        self._last = 0  # where the burst's last chunk starts
+        self._asked = self._heard = 0.0
+        self.retries = 0  # since the last chunk
+        self._patience = FIRST_PATIENCE
+
+    def ask(self, now: float) -> bytes:
+        spans: list[Span] = []
+        end = 0
+        while len(spans) < BURST and (first := self._have.find(0, end)) >= 0:
+            end = min(first + self.blocks, len(self._have))
+            if (held := self._have.find(1, first, end)) >= 0:
+                end = held
+            spans.append((first, end - first))
+        self._last, self._asked, self._heard = spans[-1][0], now, now
+        return encrypt(Kind.WANT, self.offer.key, msgpack.encode(spans))
+
+    def take(self, frame: bytes, now: float) -> list[bytes]:
+        """Store a chunk. If it ends a burst, ask for the next."""
+        text = decrypt(frame, self.offer.key)
+        first, chunk = int.from_bytes(text[:8], "little"), memoryview(text)[8:]
+        start, end = first * BLOCK, first * BLOCK + len(chunk)
+        if not chunk or end > self.offer.size or (end % BLOCK and end != self.offer.size):
+            raise PeerError("a chunk that does not fit its transfer")
+        self._data[start:end] = chunk
+        blocks = -(-len(chunk) // BLOCK)
+        self._have[first : first + blocks] = b"\1" * blocks
+        self._heard, self.retries = now, 0
+        if first != self._last or self.complete:
+            return []
+        speedup = min(4.0, BURST_SECONDS / max(now - self._asked, 1e-3))
+        self.blocks = max(1, min(MAX_BLOCKS, round(self.blocks * speedup)))
+        return [self.ask(now)]
+
+    def tick(self, now: float) -> list[bytes]:
+        if now - self._heard < self._patience:
+            return []
+        self.retries += 1
+        self._patience, self.blocks = min(MAX_PATIENCE, 1.5 * self._patience), max(1, self.blocks // 2)
+        return [self.ask(now)]
+
+    @property
+    def complete(self) -> bool:
+        return 0 not in self._have
+
+    def message(self) -> memoryview:
+        if sha256(self._data).digest() != self.offer.digest:
+            raise PeerError("a transfer that does not match its hash")
+        return memoryview(self._data)

@@ -1,0 +1,25 @@
+"""Cuts a split into batches of one fixed size, since graphs have static shapes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedge_agent.data.samples import Samples
+from fedge_core.tensors import Tensors
+
+
+def shuffled(samples: Samples, size: int, epochs: int, order: np.random.Generator) -> Iterator[Tensors]:
+    """For training: the last batch of an epoch is filled from that epoch's first samples."""
+    mask, steps = np.ones(size, np.float32), -(-len(samples) // size)
+    for _ in range(epochs):
+        for indices in np.resize(order.permutation(len(samples)), (steps, size)):
+            x, y = samples.take(indices)
+            yield {"batch/x": x, "batch/y": y, "batch/mask": mask}
+
+
+def in_order(samples: Samples, size: int) -> Iterator[Tensors]:
+    """For sums: the last batch is filled with copies of the last sample, which the mask takes out."""
+    for start in range(0, len(samples), size):
+        indices = np.arange(start, start + size)
+        x, y = samples.take(np.minimum(indices, len(samples) - 1))
+        yield {"batch/x": x, "batch/y": y, "batch/mask": (indices < len(samples)).astype(np.float32)}

@@ -1,0 +1,165 @@
+"""The device's side of the protocol, with no I/O. Events go in, and effects come out, to be carried out in order.
+
+    not joined   sends Join until it gets a Welcome or a Refusal
+    idle         sends Hello on connecting, when polled, and as a heartbeat; a Task starts work
+    working      as idle; a later Task or a Cancel stops the work; its outcome is saved, then sent
+
+An update's effect on the device's own memory stays pending until the next Task says whether that update counted.
+"""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedge_agent.state import Identity, Memory, Progress
+from fedge_agent.work import Failed, Outcome, Work
+from fedge_core.channel import Channel
+from fedge_core.envelope import DeviceEnvelope, ticket
+from fedge_core.errors import PeerError
+from fedge_core.messages import (
+    HEARTBEAT,
+    MAX_TEXT,
+    AnyMessage,
+    Bye,
+    Cancel,
+    Failure,
+    Hello,
+    Poll,
+    Refusal,
+    Task,
+    Welcome,
+)
+
+log = logging.getLogger(__name__)
+
+MAX_TASK = 1 << 30  # bytes
+FIRST_JOIN_WAIT, MAX_JOIN_WAIT = 0.5, 10.0  # seconds between requests to join
+REMEMBERED_RUNS = 3  # so that a run that was stopped for another can be resumed with its device state
+
+
+@dataclass(frozen=True)
+class Send:
+    frame: bytes
+
+
+@dataclass(frozen=True)
+class Joined:
+    pass
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Save:
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Start:
+    work: Work
+
+
+@dataclass(frozen=True)
+class Abort:
+    pass
+
+
+Effect = Send | Joined | Refused | Save | Start | Abort
+
+
+class Agent:
+    def __init__(self, identity: Identity, progress: Progress) -> None:
+        self.name = identity.token.device
+        self.joined = identity.joined
+        self.progress = progress
+        self._secret = identity.token.secret
+        self._envelope = DeviceEnvelope(identity.key, self.name, identity.token.coordinator)
+        self._channel = Channel(self._envelope)
+        self._boot = secrets.randbits(32)
+        self._work: Work | None = None
+        self._next_word = 0.0
+        self._join_wait = FIRST_JOIN_WAIT
+
+    def connected(self, now: float) -> list[Effect]:
+        return [self._announce(now)]
+
+    def tick(self, now: float) -> list[Effect]:
+        effects: list[Effect] = [*map(Send, self._channel.tick(now))]
+        return [*effects, self._announce(now)] if now >= self._next_word else effects
+
+    def leaving(self) -> list[Effect]:
+        return [Send(self._channel.frame(Bye(self._boot)))] if self.joined else []
+
+    def receive(self, frame: bytes, now: float) -> list[Effect]:
+        try:
+            arrival = self._channel.receive(frame, now, MAX_TASK)
+        except PeerError as error:
+            log.debug("ignored %s", error)
+            return []
+        match arrival.message:
+            case Welcome(answered) if answered == ticket(self._secret) and not self.joined:
+                self.joined = True
+                return [Joined(), self._announce(now)]
+            case Refusal(answered, reason) if answered == ticket(self._secret):
+                return [Refused(reason)]
+            case Poll():
+                return [self._announce(now)]
+            case Task() as task if arrival.attached:
+                return self._begin(task, arrival.attached, now)
+            case Cancel(serial) if serial >= self._serial:
+                self._channel.drop_transfers()
+                return self._abort()
+        return [*map(Send, arrival.replies)]
+
+    def finished(self, outcome: Outcome, now: float) -> list[Effect]:
+        if not (work := self._work) or work.task.serial != outcome.serial:
+            return []
+        task, self._work = work.task, None
+        if isinstance(outcome, Failed):
+            return [self._send(Failure(task.serial, outcome.public[:MAX_TEXT], outcome.diverged), now)]
+
+        memories = {run: memory for run, memory in self.progress.memories.items() if run != task.run}
+        memories[task.run] = Memory(work.memory, outcome.memory, task.serial)
+        recent = dict(list(memories.items())[-REMEMBERED_RUNS:])
+        self.progress = Progress(task.serial, task.program, task.model, recent, outcome.result, outcome.uploads)
+        return [Save(self.progress), self._send(outcome.result, now, [outcome.uploads])]
+
+    @property
+    def _serial(self) -> int:
+        return self._work.task.serial if self._work else self.progress.serial
+
+    def _begin(self, task: Task, attached: Sequence[bytes], now: float) -> list[Effect]:
+        progress = self.progress
+        if task.serial <= self._serial:
+            if task.serial == progress.serial and progress.result and not self._work:
+                return [self._send(progress.result, now, [progress.uploads])]
+            return []
+        program, *patches = attached
+        if task.base not in (None, progress.model) or not (program or task.program == progress.program):
+            return [self._announce(now)]  # the coordinator is wrong about what we hold
+
+        memory = progress.memories.get(task.run, Memory())
+        start = memory.pending if memory.pending and memory.serial == task.counted else memory.settled
+        effects = self._abort()
+        self._channel.drop_transfers()
+        self._work = Work(self.name, task, program, patches, start)
+        return [*effects, Start(self._work)]
+
+    def _abort(self) -> list[Effect]:
+        work, self._work = self._work, None
+        return [Abort()] if work else []
+
+    def _announce(self, now: float) -> Send:
+        if self.joined:
+            working = self._work.task.serial if self._work else None
+            return self._send(Hello(self._boot, self.progress.program, self.progress.model, working), now)
+        self._next_word, self._join_wait = now + self._join_wait, min(MAX_JOIN_WAIT, 2 * self._join_wait)
+        return Send(self._envelope.seal_join(self._secret))
+
+    def _send(self, message: AnyMessage, now: float, attached: Sequence[bytes] = ()) -> Send:
+        self._next_word = now + HEARTBEAT
+        return Send(self._channel.frame(message, attached))

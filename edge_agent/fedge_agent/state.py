@@ -1,0 +1,125 @@
+"""What an agent keeps in its folder: who it is, how far it has got, and the blobs that the latter refers to."""
+
+import logging
+from collections.abc import Collection
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, field, json, msgpack
+from msgspec.structs import replace
+
+from fedge_core.disk import write_atomically
+from fedge_core.errors import FedgeError
+from fedge_core.messages import Result
+from fedge_core.tokens import Token
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Versioned(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+
+
+class Identity(Versioned, frozen=True, kw_only=True):
+    token: Token
+    key: bytes  # the device's secret key, stored before it is first used so that a join can be repeated
+    joined: bool = False
+    broker: str
+    data: str
+
+
+class Memory(Struct, frozen=True):
+    """A run's kept tensors and residuals: as of the last update that counted, and of one that awaits its verdict."""
+
+    settled: bytes | None = None
+    pending: bytes | None = None
+    serial: int = 0  # of the pending update
+
+
+class Progress(Struct, frozen=True):
+    serial: int = 0  # of the last task done
+    program: bytes | None = None
+    model: bytes | None = None
+    memories: dict[int, Memory] = field(default_factory=dict)  # by run, the most recently used last
+    result: Result | None = None
+    uploads: bytes = b""  # kept so that a retry sends the same bytes
+
+    def blobs(self) -> set[bytes]:
+        remembered = (blob for memory in self.memories.values() for blob in (memory.settled, memory.pending))
+        return {blob for blob in (self.program, self.model, *remembered) if blob}
+
+
+class Shelf:
+    """A folder of blobs, each named by its SHA-256. Put blobs first, then the record that refers to them."""
+
+    def __init__(self, folder: Path, durable: bool) -> None:
+        self.folder = folder
+        self.durable = durable
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+    def put(self, data: bytes, *, replaceable: bool = False) -> bytes:
+        """What can be fetched again is not worth waiting on the disk for."""
+        digest = sha256(data).digest()
+        write_atomically(self.folder / digest.hex(), data, durable=self.durable and not replaceable)
+        return digest
+
+    def get(self, digest: bytes) -> bytes | None:
+        """None if the blob is missing or damaged."""
+        path = self.folder / digest.hex()
+        return data if path.exists() and sha256(data := path.read_bytes()).digest() == digest else None
+
+    def keep_only(self, digests: Collection[bytes]) -> None:
+        kept = {digest.hex() for digest in digests}
+        for path in self.folder.iterdir():
+            if path.name not in kept:
+                path.unlink()
+
+
+class StateFolder:
+    def __init__(self, path: Path, *, durable: bool = True) -> None:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path = path
+        self.shelf = Shelf(path / "fedge-blobs", durable)
+        self._identity, self._progress = path / "identity.json", path / "progress.msgpack"
+
+    def identity(self) -> Identity | None:
+        if not self._identity.exists():
+            return None
+        data = self._identity.read_bytes()
+        try:
+            if (found := json.decode(data, type=Versioned).format) > FORMAT:
+                raise FedgeError(f"{self.path} is in format {found}, from a newer release; upgrade fedge on this board")
+            return json.decode(data, type=Identity)
+        except DecodeError as error:
+            raise FedgeError(
+                f"{self._identity} is damaged ({error}); delete it, `fedge revoke` this device and enrol it again"
+            ) from None
+
+    def save_identity(self, identity: Identity) -> None:
+        write_atomically(self._identity, json.encode(identity), durable=self.shelf.durable)
+
+    def progress(self) -> Progress:
+        """Whatever is damaged is forgotten: the coordinator sends it again, or the device starts it from zero."""
+        if not self._progress.exists():
+            return Progress()
+        try:
+            progress = msgpack.decode(self._progress.read_bytes(), type=Progress)
+        except (DecodeError, UnicodeDecodeError):
+            log.warning("%s is damaged, so the model will be fetched again", self._progress)
+            return Progress()
+        lost = {blob for blob in progress.blobs() if self.shelf.get(blob) is None}
+        if lost:
+            log.warning("%d files in %s are missing or damaged, and will be made again", len(lost), self.shelf.folder)
+        return replace(
+            progress,
+            program=None if progress.program in lost else progress.program,
+            model=None if progress.model in lost else progress.model,
+            memories={run: kept for run, kept in progress.memories.items() if not lost & {kept.settled, kept.pending}},
+        )
+
+    def save_progress(self, progress: Progress) -> None:
+        """The commit point. Only call it while no work is running, since it also clears the shelf of the rest."""
+        write_atomically(self._progress, msgpack.encode(progress), durable=self.shelf.durable)
+        self.shelf.keep_only(progress.blobs())

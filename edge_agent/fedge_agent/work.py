@@ -1,0 +1,40 @@
+"""What the agent asks of its worker, and what it gets back."""
+
+from msgspec import Struct
+
+from fedge_core.messages import Result, Task
+
+
+class Work(Struct, frozen=True):
+    device: str
+    task: Task
+    program: bytes  # empty if it is on the shelf
+    patches: list[bytes]
+    memory: bytes | None  # the blob to start from
+
+
+class Done(Struct, frozen=True, tag=True):
+    serial: int
+    result: Result
+    uploads: bytes
+    memory: bytes | None  # the blob to go on from, if this update counts
+
+
+class Failed(Struct, frozen=True, tag=True):
+    serial: int
+    reason: str  # for the board's owner
+    public: str  # for the coordinator: quotes no data
+    diverged: bool = False
+
+
+Outcome = Done | Failed
+
+
+class WorkerSettings(Struct, frozen=True):
+    module: str  # run with `python -m`
+    shelf: str
+    data: str
+    threads: int
+    memory: int  # bytes
+    model: str | None = None  # for the torch engine: the owner's copy of the model file
+    device: str = "cpu"  # for the torch engine

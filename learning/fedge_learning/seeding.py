@@ -1,0 +1,38 @@
+"""Gives a new model random weights that a device can draw again from a seed, so that they need not be sent."""
+
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fedge_core.pieces import Drawn, Piece, Whole
+from fedge_core.tensors import Array, generator
+
+KINDS: dict[Any, Any] = {torch.ops.aten.uniform_.default: "uniform", torch.ops.aten.normal_.default: "normal"}
+
+
+class SeededDraws(TorchDispatchMode):
+    """While active, `uniform_` and `normal_` fill tensors from our own generator, whatever the initializer."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._seeds = generator("weights", seed)
+        self._draws: dict[bytes, Drawn] = {}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func not in KINDS or args[0].dtype != torch.float32:
+            return func(*args, **kwargs or {})
+        tensor, *given = args
+        a, b = given + [0.0, 1.0][len(given) :]
+        drawn = Drawn(KINDS[func], float(a), float(b), int(self._seeds.integers(2**32)))
+        values = drawn.values(tensor.numel())
+        self._draws[sha256(values.data).digest()] = drawn
+        return tensor.copy_(torch.from_numpy(values).reshape(tensor.shape))
+
+    def piece(self, values: Array) -> Piece:
+        """The seed if the tensor is still just as it was drawn, or else its values."""
+        return self._draws.get(sha256(values.tobytes()).digest(), Whole(values))

@@ -1,0 +1,64 @@
+"""Runs a program with torch, by calling the very functions that its graphs were compiled from.
+
+It is for a board's GPU, and for models that cannot be compiled. The coordinator sends no code: a model that is not
+built in comes from a file that the board's owner supplies, and must be the same file as the job's.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedge_core.errors import FedgeError
+from fedge_core.plan import Program
+from fedge_core.tensors import Array
+from fedge_learning.learner import routines
+from fedge_learning.models import Source
+from fedge_learning.network import Function, Network
+
+
+class TorchEngine:
+    def __init__(self, source: Source | None, device: str = "cpu") -> None:
+        self._source = source
+        self._device = torch.device(device)
+        self._functions: dict[str, Function] = {}
+
+    def load(self, program: Program) -> None:
+        source, file = self._source, program.job.model.file
+        if program.source and not source:
+            raise FedgeError(f"the job's model is in {file}; copy that file to the board and name it with --model")
+        if program.source and source and source.sha256 != program.source:
+            raise FedgeError(f"the board's {source.path.name} is not the job's {file}: their SHA-256 differ")
+        network = Network(program.job, source if program.source else None)
+        network.module.to(self._device)
+        plans = routines(network, program.job).values()
+        self._functions = {name: function for routine in plans for name, function in routine.functions.items()}
+
+    def run(self, graph: str, tensors: Mapping[str, Any], noise: np.random.Generator) -> dict[str, Any]:
+        torch.default_generator.manual_seed(seed := int(noise.integers(2**63)))
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        with torch.no_grad():
+            return self._functions[graph](_AsTorch(tensors, self._device))
+
+    def fetch(self, tensor: Any) -> Array:
+        return np.asarray(tensor.cpu() if isinstance(tensor, Tensor) else tensor)
+
+
+class _AsTorch(Mapping[str, Tensor]):
+    """Copies an array to the device only if the function reads it."""
+
+    def __init__(self, tensors: Mapping[str, Any], device: torch.device) -> None:
+        self._tensors, self._device = tensors, device
+
+    def __getitem__(self, name: str) -> Tensor:
+        value = self._tensors[name]
+        return value if isinstance(value, Tensor) else torch.tensor(value, device=self._device)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
