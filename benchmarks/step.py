@@ -8,6 +8,7 @@ the fastest of its forms: each of SGD's three implementations, and for images bo
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import platform
@@ -131,6 +132,14 @@ def measure(size: str, name: str, seconds: float) -> dict:
     }
 
 
+def keep_freed_memory() -> None:
+    """By default glibc may hand torch's buffers back to the kernel after every step, which slows torch by a third."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", default=",".join(step_models.SIZES["usual"]))
@@ -139,6 +148,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "step.json")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
 
     rows, means = [], {}
     table = Table("size", "model", "batch", "torch ms", "fedge ms", "speedup", "compile s", "graph kB", "torch's form")

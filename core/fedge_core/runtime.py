@@ -13,6 +13,9 @@ def open_session(model: bytes, threads: int = 1) -> Session:
     """A CPU session whose threads sleep when idle, instead of spinning."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    # Handing a buffer on only to a tensor of the same size keeps it alive, and cold, in between. Without that, the
+    # runtime packs all tensors into one block by their lifetimes, which is smaller and faster.
+    options.enable_mem_reuse = False
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return Session(model, options, providers=["CPUExecutionProvider"])

@@ -52,9 +52,9 @@ def find_mismatch(model: bytes, fn: Function, examples: Mapping[str, Tensor]) ->
         }
         suspects = {name for name in excess if excess[name] > 0}
         if suspects:
-            nudged = {name: _jitter(array, 4 * ROUNDING, random) for name, array in inputs.items()}
+            nudged = {name: _jitter(array, 32 * ROUNDING, random) for name, array in inputs.items()}
             nearby, _ = _run_eagerly(fn, nudged, trial)
-            suspects = {name for name in suspects if excess[name] > 8 * _distance(nearby[name], expected[name])}
+            suspects = {name for name in suspects if excess[name] > 3 * _distance(nearby[name], expected[name])}
         if not suspects:
             return None
     return f'the graph and torch disagree about "{min(suspects or ())}"'

@@ -199,7 +199,9 @@ def hardtanh(out: Result, x: Value, low: float = -1, high: float = 1) -> Value:
 
 @lowers("hardtanh_backward")
 def hardtanh_backward(out: Result, grad: Value, x: Value, low: float, high: float) -> Value:
-    return positive((x - low) * (high - x)) * grad
+    bounds = np.array([low, high], x.dtype)
+    inside = hardtanh(out, x, *np.nextafter(bounds, bounds[::-1]))
+    return compare("Equal", x, inside).to(x.dtype) * grad
 
 
 @lowers("threshold_backward")

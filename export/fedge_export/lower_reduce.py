@@ -103,8 +103,7 @@ def matmul(out: Result, a: Value, b: Value) -> Value:
 
 @lowers("addmm", "baddbmm")
 def add_matmul(out: Result, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
-    scaled = matmul(out, a, b) * alpha
-    return scaled + bias * beta if beta else scaled
+    return ops.matmul(a * alpha, b, bias * beta if beta else None)
 
 
 @lowers("_softmax")

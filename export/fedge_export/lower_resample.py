@@ -14,7 +14,7 @@ from torch import Tensor
 from fedge_export import ops
 from fedge_export.rules import RULES, Result, per_axis
 from fedge_export.value import Value, constant
-from fedge_export.windows import OUTSIDE, invert
+from fedge_export.windows import OUTSIDE, channel_major, invert
 
 aten = torch.ops.aten
 
@@ -55,6 +55,7 @@ def _padding(op: Any) -> Probe:
 
 
 def _resample(x: Value, shape: Ints, rank: int, probe: Probe, settings: Sequence[Any], transposed: bool) -> Value:
+    x = channel_major(x) if x.rank == rank + 2 else x
     for spatial, axis in enumerate(range(x.rank - rank, x.rank)):
         before, after = (shape[axis], x.shape[axis]) if transposed else (x.shape[axis], shape[axis])
         entries = []

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedge_export.builder import DType, Wire, emit, emit_several, integers
 from fedge_export.value import BOOL, FLOAT, INT, Axes, Value, as_value, constant, leader, pointwise, runs
+
+LONG_ROW = 1024
 
 
 def full(shape: Sequence[int], fill: float, dtype: DType) -> Value:
@@ -49,7 +53,17 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     wire = x.wire
     if reduced:
         kept = [x.size(block) for block in blocks if block[0] not in axes]
-        if op == "ReduceSum":
+        if (
+            op == "ReduceSum"
+            and x.dtype == FLOAT
+            and len(reduced) == 1
+            and x.size(blocks[-1]) >= LONG_ROW
+            and blocks[-1][0] not in axes
+        ):
+            # The runtime adds up a few long rows several times faster as a product with ones.
+            source = x.blocks(*blocks)
+            wire = emit("MatMul", [full([source.shape[-2]], 1, FLOAT).dense(), source], kept)
+        elif op == "ReduceSum":
             wire = emit(op, [x.blocks(*blocks), integers(reduced)], kept, keepdims=0)
         else:
             wire = emit(op, [x.blocks(*blocks)], kept, axes=reduced, keepdims=0)
@@ -103,12 +117,15 @@ def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     return [Value.of(part, resized(x.shape, axis, size), order) for part, size in zip(parts, sizes, strict=True)]
 
 
-def concatenate(parts: Sequence[Value], axis: int) -> Value:
+def concatenate(parts: Sequence[Value], axis: int, like: Axes | None = None) -> Value:
+    """Join along `axis`, in the order `like` or else that of the largest part."""
     parts = [part for part in parts if math.prod(part.shape)]
     if len(parts) == 1:
         return parts[0]
     lead = leader(parts)
-    order = lead.order_with([axis, *(other for part in parts for other in part.order)])
+    order = (lead if like is None else replace(lead, order=like)).order_with(
+        [axis, *(a for part in parts for a in part.order)]
+    )
     wires, places, _ = zip(*(around(part, axis, order) for part in parts), strict=True)
     size = sum(part.shape[axis] for part in parts)
     wire = emit("Concat", wires, resized(wires[0].shape, places[0], size), axis=places[0])
@@ -130,33 +147,52 @@ def take(x: Value, axis: int, index: Value) -> Value:
     return flat.reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
+def take_or(x: Value, axis: int, index: NDArray[Any], fill: float) -> Value:
+    """Like `take` with a known index, in which a negative entry reads `fill`."""
+    if (index < 0).any():
+        index = np.where(index < 0, x.shape[axis], index)
+        x = concatenate([x, full(resized(x.shape, axis, 1), fill, x.dtype)], axis)
+    return take(x, axis, constant(index))
+
+
 def put_rows(base: Value, index: Value, rows: Value, accumulate: bool) -> Value:
     """Write (or add) `rows` [count, width] to the rows of `base` [size, width] that `index` [count] names."""
     inputs = [base.dense(), index.reshape(-1, 1).expand(rows.shape).dense(), rows.dense()]
     return Value.of(emit("ScatterElements", inputs, base.shape, reduction="add" if accumulate else "none"))
 
 
-def matmul(a: Value, b: Value, transposed: bool = False) -> Value:
-    """The product over the last two axes; others are a batch. `transposed` stores the result column by column."""
-    if transposed:
-        return matmul(b.swap(), a.swap()).swap()
+def kronecker(factors: Sequence[Value]) -> Value:
+    """As numpy.kron. Of constants, the graph then holds the small factors, and the runtime multiplies them once."""
+    product = factors[0]
+    for factor in factors[1:]:
+        shape = [a * b for a, b in zip(product.shape, factor.shape, strict=True)]
+        left = product.reshape(*(size for length in product.shape for size in (length, 1)))
+        right = factor.reshape(*(size for length in factor.shape for size in (1, length)))
+        product = (left * right).arranged(range(left.rank)).reshape(*shape)
+    return product
+
+
+def matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
+    """The product over the last two axes; any others are a batch."""
     row, column = a.rank - 2, a.rank - 1
     shape = (*a.shape[:-1], b.shape[-1])
-    if a.shape[-1] == 1:
-        return a * b
     batch = [axis for axis in leader([a, b]).order_with(range(row)) if axis < row and shape[axis] != 1]
     flipped = [row in x.order and column in x.order and x.order.index(row) > x.order.index(column) for x in (a, b)]
-    groups = [batch] if batch else []
+    # The left operand may be shared by the whole batch.
+    batches = [[batch] if set(batch) & set(a.order) else [], [batch] if batch else []]
     wires = [
-        x.blocks(*groups, *(([column], [row]) if flip else ([row], [column])))
-        for x, flip in zip((a, b), flipped, strict=True)
+        x.blocks(*outer, *(([column], [row]) if flip else ([row], [column])))
+        for x, outer, flip in zip((a, b), batches, flipped, strict=True)
     ]
     if not batch and a.dtype.kind == "f":
-        flags = {name: 1 for name, flip in zip(("transA", "transB"), flipped, strict=True) if flip}
-        return Value.of(emit("Gemm", wires, shape[-2:], None, **flags), shape)
+        flags: dict[str, Any] = {name: 1 for name, flip in zip(("transA", "transB"), flipped, strict=True) if flip}
+        if bias is not None:
+            wires.append(bias.dense(range(bias.rank), bias.shape[-2:]))
+        return Value.of(emit("Gemm", wires, shape[-2:], **flags), shape)
     # The runtime folds a transpose of the last two axes into the product that follows it.
     wires = [_swapped(wire) if flip else wire for wire, flip in zip(wires, flipped, strict=True)]
-    return Value.of(emit("MatMul", wires, (*wires[0].shape[:-1], shape[-1])), shape, [*batch, row, column])
+    product = Value.of(emit("MatMul", wires, (*wires[1].shape[:-2], *shape[-2:])), shape, [*batch, row, column])
+    return product if bias is None else product + bias
 
 
 def _swapped(wire: Wire) -> Wire:

@@ -94,6 +94,14 @@ class Value:
         """Every element, in a wire that has one axis for each group of the tensor's axes."""
         return self.dense([axis for group in groups for axis in group], [self.size(group) for group in groups])
 
+    def arranged(self, order: Sequence[int]) -> "Value":
+        """The same tensor, with every element stored and the axes in `order`."""
+        order = tuple(axis for axis in order if self.shape[axis] != 1)
+        return self if order == self.order else Value(self.blocks(order), self.shape, order)
+
+    def arranged_like(self, other: "Value") -> "Value":
+        return self.arranged(other.order_with(range(self.rank)))
+
     def permute(self, axes: Sequence[int]) -> "Value":
         axes = [axis % self.rank for axis in axes]
         return Value(self.wire, tuple(self.shape[axis] for axis in axes), tuple(map(axes.index, self.order)))
@@ -162,9 +170,7 @@ def constant(array: NDArray[Any]) -> Value:
     if array.dtype == INT and array.size > 32:
         # Index tables climb in a few repeated steps, which compress to almost nothing. The runtime sums them on load.
         steps = np.diff(array.ravel(), prepend=0)
-        packed = steps.astype(np.min_scalar_type(-int(np.abs(steps).max()) - 1))
-        wire = emit("CumSum", [Value.of(literal(packed)).to(INT).wire, integers(0)], steps.shape)
-        return Value.of(wire, shape, order)
+        return Value.of(emit("CumSum", [literal(steps), integers(0)], steps.shape), shape, order)
     return Value.of(literal(array), shape, order)
 
 
@@ -185,6 +191,10 @@ def pointwise(op: str, *operands: Value, dtype: DType | None = None, **attribute
     order = lead.order_with([axis for value in values for axis in value.order])
     blocks = runs(order, lambda axis: tuple(axis in value.order for value in values))
     full = lead.wire.shape if len(blocks) <= 1 else tuple(lead.size(block) for block in blocks)
+    if len(blocks) == 1 and any(value.wire.shape == shape and value.order == order for value in values):
+        full = shape  # Reshaping a graph's output copies it, so keep to torch's shape where an operand has it.
+    if len(blocks) == 1 and full[-1] == 1 and not all(value.order for value in values):
+        full = (math.prod(full),)  # The runtime would broadcast over a last axis of one, element by element.
     wires = []
     for value in values:
         wire = value.compact(order)
