@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import toys
+from processes import Processes
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -40,3 +43,17 @@ def mosquitto_program():
     if not program:
         pytest.skip("needs mosquitto (apt-get install mosquitto)")
     return program
+
+
+@pytest.fixture(scope="session")
+def waves(tmp_path_factory):
+    """A small fleet's data, which tests only read."""
+    return toys.write_fleet(tmp_path_factory.mktemp("waves"))
+
+
+@pytest.fixture
+def fedge(tmp_path):
+    """Runs commands in the test's own folder, where job.toml is the small job."""
+    (tmp_path / "job.toml").write_text(toys.JOB)
+    with Processes(tmp_path) as processes:
+        yield processes

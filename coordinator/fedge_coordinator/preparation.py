@@ -116,8 +116,7 @@ def _compile(
         "batch/y": torch.randint(len(job.data.classes), (size,), generator=random),
         "batch/mask": (torch.arange(size) < max(1, size - 1)).float(),
     }
-    training = job.training
-    shaping = training.method, training.optimizer, bool(training.momentum), bool(training.weight_decay)
+    shaping = job.training.method, job.training.optimizer  # and which hyperparameters there are, as the examples tell
     key = json.encode([job.model.name, job.model.args, source and source.sha256, shaping]).decode()
     return {
         name: compile_function(function, examples, cache=cache, key=name + key)

@@ -162,8 +162,11 @@ class Run:
         if state.phase.kind == "survey" and not state.phase.serial:
             obstacle = schedule.obstacle(state.job, devices, online)
             absent = sum(not device.revoked for device in devices.values()) - len(online)
-            if not obstacle and absent and now - self._arrival < GATHERING:
-                obstacle = "giving the other enrolled devices a moment to come online"
+            training = state.job.training
+            # To be reproducible, `sync` must not start with whoever happens to be quick.
+            patience = training.deadline if training.schedule == "sync" and not training.min_devices else GATHERING
+            if not obstacle and absent and now - self._arrival < patience:
+                obstacle = f"waiting up to {patience:g} s for the other enrolled devices"
             if obstacle:
                 state.state, state.detail = "waiting", obstacle
                 return

@@ -38,7 +38,9 @@ class PeerError(FedgeError):
 def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A phrase to end an error with: the choice that `word` most resembles, or else all of them."""
     options = list(choices)
-    match = get_close_matches(word.lower(), options, n=1, cutoff=0.6)
+    folded = {option.casefold(): option for option in options}
+    initials = "".join(part[:1] for part in word.casefold().split("_"))  # learning_rate is lr
+    match = get_close_matches(word.casefold(), folded, n=1) or [key for key in folded if key == initials != word[:1]]
     if match:
-        return f'did you mean "{prefix}{match[0]}"?'
+        return f'did you mean "{prefix}{folded[match[0]]}"?'
     return "choose from " + ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")

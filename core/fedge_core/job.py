@@ -90,6 +90,7 @@ class Training(Section, frozen=True, kw_only=True):
     lr_decay: Literal["cosine", "none"] | None = None
     momentum: Fraction | None = None
     weight_decay: Fraction = 0.0
+    clip: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     server_lr: Positive = 1.0
     server_momentum: Fraction | None = None
     ridge_penalty: Positive = 0.01

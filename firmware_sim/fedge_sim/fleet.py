@@ -29,8 +29,8 @@ from fedge_core.engine import Engine
 from fedge_core.envelope import ticket
 from fedge_core.errors import FedgeError
 
-# For a frame, the seconds after which each copy of it arrives: none if it is lost, two if it is doubled.
-Link = Callable[[bytes], Sequence[float]]
+# For a device and a frame to or from it, the seconds after which each copy arrives: none if the frame is lost.
+Link = Callable[[str, bytes], Sequence[float]]
 
 TICK, LATENCY, WORK = 1.0, 0.01, 0.1  # virtual seconds
 
@@ -58,7 +58,7 @@ class VirtualFleet:
         engine: Callable[[], Engine],
         *,
         threads: int | None = None,
-        link: Link = lambda _: (LATENCY,),
+        link: Link = lambda device, frame: (LATENCY,),
         watcher: Watcher | None = None,
     ) -> None:
         self.now = 0.0
@@ -98,11 +98,11 @@ class VirtualFleet:
         self._at(TICK, self._tick)
 
     def _send_down(self, name: str, frame: bytes) -> None:
-        for delay in self._link(frame) if name in self._devices else ():
+        for delay in self._link(name, frame) if name in self._devices else ():
             self._at(delay, lambda: self._carry_out(name, self._devices[name].agent.receive(frame, self.now)))
 
     def _send_up(self, name: str, frame: bytes) -> None:
-        for delay in self._link(frame):
+        for delay in self._link(name, frame):
             self._at(delay, lambda: self._service.receive(name, frame, self.now))
 
     def _carry_out(self, name: str, effects: Iterable[machine.Effect]) -> None:

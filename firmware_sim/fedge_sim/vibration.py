@@ -43,7 +43,7 @@ class Machine:
         return cls(between(24, 32), between(260, 340), mounting, between(0.8, 1.25), between(0.03, 0.08))
 
     def record(self, condition: str, seconds: float, random: np.random.Generator) -> Array:
-        """Shape [samples, 3], in g, gravity included."""
+        """Shape [samples, 3], in g. Like a piezoelectric sensor, it does not feel gravity."""
         time = np.arange(round(seconds * RATE)) / RATE
         angle = 2 * np.pi * self.speed * random.uniform(0.97, 1.03) * time
         severity = random.uniform(0.8, 1.2)
@@ -55,7 +55,6 @@ class Machine:
             since = (angle * BALL_PASSES) % (2 * np.pi) / (2 * np.pi * self.speed * BALL_PASSES)
             ringing = 0.4 * severity * np.exp(-since / 0.003) * np.sin(2 * np.pi * self.resonance * since)
             motion += np.outer(ringing, (0.2, 0.6, 1))
-        motion[:, 2] += 1
         sensed: Array = self.gain * motion @ self.mounting.T + random.normal(0, self.noise, motion.shape)
         return sensed
 

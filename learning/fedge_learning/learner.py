@@ -36,7 +36,8 @@ class JobLearner:
         lr = training.lr or 0.0
         if training.lr_decay == "cosine":
             lr *= (1 + cos(pi * (round - 1) / max(training.rounds, 1))) / 2
-        return {"lr": lr, "momentum": training.momentum or 0.0, "weight_decay": training.weight_decay}
+        given = {"momentum": training.momentum, "weight_decay": training.weight_decay, "clip": training.clip}
+        return {"lr": lr} | {name: value for name, value in given.items() if value}
 
     def propose(self, plan: PlanName, tally: Tally) -> Proposal:
         if plan == "train":

@@ -35,12 +35,21 @@ def training_step(network: Network, training: Training, correct: Correction | No
             loss = losses(scores, tensors["batch/y"]).mean()
             found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         gradients: Named = dict(zip(weights, found, strict=True))
+        if training.clip:
+            gradients = clipped(gradients, tensors["hyper/clip"])
         if correct:
             gradients, more = correct(tensors, gradients)
             changed.update(more)
         return changed | optimize(tensors, gradients, training) | {STEPS: tensors[STEPS] + 1}
 
     return step
+
+
+def clipped(gradients: Named, limit: Tensor) -> Named:
+    """As torch.nn.utils.clip_grad_norm_."""
+    norm = torch.stack([(gradient * gradient).sum() for gradient in gradients.values()]).sum().sqrt()
+    scale = (limit / (norm + 1e-6)).clamp(max=1)
+    return {name: gradient * scale for name, gradient in gradients.items()}
 
 
 def sgd(tensors: Named, gradients: Named, training: Training) -> dict[str, Tensor]:
@@ -57,14 +66,15 @@ def sgd(tensors: Named, gradients: Named, training: Training) -> dict[str, Tenso
 
 def adamw(tensors: Named, gradients: Named, training: Training) -> dict[str, Tensor]:
     """As torch.optim.AdamW (Loshchilov and Hutter, 2019), with `momentum` as its first beta."""
-    lr, beta1, steps = tensors["hyper/lr"], tensors["hyper/momentum"], tensors[STEPS] + 1
+    lr, steps = tensors["hyper/lr"], tensors[STEPS] + 1
+    beta1 = tensors["hyper/momentum"] if training.momentum else torch.zeros_like(lr)
     # Both bias corrections are folded into scalars, which saves two passes over each tensor.
     root = (1 - BETA2**steps).sqrt()
-    rate, epsilon, shrink = lr * root / (1 - beta1**steps), EPSILON * root, 1 - lr * tensors["hyper/weight_decay"]
+    rate, epsilon = lr * root / (1 - beta1**steps), EPSILON * root
     changed = {}
     for name, gradient in gradients.items():
         velocity = changed[VELOCITY + name] = beta1 * tensors[VELOCITY + name] + (1 - beta1) * gradient
         squares = changed[SQUARES + name] = BETA2 * tensors[SQUARES + name] + (1 - BETA2) * gradient * gradient
-        weight = tensors[name] * shrink if training.weight_decay else tensors[name]
+        weight = tensors[name] * (1 - lr * tensors["hyper/weight_decay"]) if training.weight_decay else tensors[name]
         changed[name] = weight - rate * velocity / (squares.sqrt() + epsilon)
     return changed

@@ -54,4 +54,6 @@ def server(job: Job, tally: Tally) -> Proposal:
 
 
 TEXTBOOK = Method(device, server, defaults={"lr": 0.1, "momentum": 0.0, "server_momentum": 0.0, "lr_decay": "none"})
-RECIPE = Method(device, server, defaults={"lr": 0.1, "momentum": 0.0, "server_momentum": 0.6, "lr_decay": "cosine"})
+RECIPE = Method(
+    device, server, defaults={"lr": 0.1, "momentum": 0.0, "server_momentum": 0.6, "lr_decay": "cosine", "clip": 5.0}
+)

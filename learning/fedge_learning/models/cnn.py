@@ -1,9 +1,14 @@
-"""Small convolutional networks: blocks of convolution, batch norm and ReLU, halved in size between blocks."""
+"""Small convolutional networks: blocks of convolution and ReLU, halved in size between blocks.
+
+Batch norm is off unless asked for. In training it takes each device's own offset out of the data, which the shared
+model then cannot do, so accuracy falls just where devices differ.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import nn
 
 from fedge_core.errors import JobError
@@ -11,7 +16,18 @@ from fedge_core.errors import JobError
 MAX_LENGTH = 256  # the first layer strides a longer window down to this, so that later layers see enough of it
 
 
-def cnn1d(shape: Sequence[int], classes: int, widths: Sequence[int] = (32, 64, 128), kernel: int = 5) -> nn.Module:
+def _block(number: int, conv: nn.Conv1d | nn.Conv2d, batch_norm: bool) -> dict[str, nn.Module]:
+    # He et al. (2015): this keeps the signal's size from layer to layer, which torch's default does not.
+    nn.init.kaiming_uniform_(conv.weight, nonlinearity="relu")
+    conv.bias = None if batch_norm else nn.Parameter(torch.zeros(conv.out_channels))
+    norm = nn.BatchNorm1d if isinstance(conv, nn.Conv1d) else nn.BatchNorm2d
+    layers = {f"conv{number}": conv, f"norm{number}": norm(conv.out_channels), f"relu{number}": nn.ReLU()}
+    return {name: layer for name, layer in layers.items() if batch_norm or not isinstance(layer, norm)}
+
+
+def cnn1d(
+    shape: Sequence[int], classes: int, widths: Sequence[int] = (32, 64, 128), kernel: int = 5, batch_norm: bool = False
+) -> nn.Module:
     """For [channels, window] samples."""
     if len(shape) != 2:
         raise JobError(f'model "cnn1d" takes samples of shape [channels, window], not {list(shape)}')
@@ -22,14 +38,15 @@ def cnn1d(shape: Sequence[int], classes: int, widths: Sequence[int] = (32, 64, 1
             layers[f"pool{block}"], length = nn.MaxPool1d(2), length // 2
         stride = -(-length // MAX_LENGTH)
         taps = kernel + 2 * (stride - 1)
-        layers[f"conv{block}"] = nn.Conv1d(inputs, outputs, taps, stride, taps // 2, bias=False)
-        layers[f"norm{block}"], layers[f"relu{block}"] = nn.BatchNorm1d(outputs), nn.ReLU()
+        layers |= _block(block, nn.Conv1d(inputs, outputs, taps, stride, taps // 2), batch_norm)
         length = -(-length // stride)
     layers.update(mean=nn.AdaptiveAvgPool1d(1), flatten=nn.Flatten(), head=nn.Linear(widths[-1], classes))
     return nn.Sequential(layers)
 
 
-def cnn2d(shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 64), grid: int = 3) -> nn.Module:
+def cnn2d(
+    shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 64), grid: int = 3, batch_norm: bool = False
+) -> nn.Module:
     """For [channels, height, width] samples. A sample with two axes is taken as one plane.
 
     The head sees the last block averaged over a `grid` by `grid` of cells, so it knows roughly where things are.
@@ -44,8 +61,7 @@ def cnn2d(shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 6
         if block > 1:
             pool = min(2, height), min(2, width)
             layers[f"pool{block}"], height, width = nn.MaxPool2d(pool), height // pool[0], width // pool[1]
-        layers[f"conv{block}"] = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        layers[f"norm{block}"], layers[f"relu{block}"] = nn.BatchNorm2d(outputs), nn.ReLU()
+        layers |= _block(block, nn.Conv2d(inputs, outputs, 3, padding=1), batch_norm)
     rows, columns = min(grid, height), min(grid, width)
     stride = height // rows, width // columns
     cell = height - (rows - 1) * stride[0], width - (columns - 1) * stride[1]

@@ -1,0 +1,72 @@
+"""One coordinator and one agent, with their frames carried by hand."""
+
+import secrets
+
+import pytest
+
+import toys
+from fedge import FedgeError, Fleet
+from fedge_agent.machine import Agent, Joined, Refused, Send
+from fedge_agent.state import Identity, Progress
+from fedge_coordinator.service import Service
+from fedge_coordinator.store import Store
+from fedge_core.tokens import Token
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    return Fleet(tmp_path)
+
+
+@pytest.fixture
+def connect(tmp_path):
+    """Starts an agent, lets it talk until both sides are quiet, and returns what else it did."""
+    frames = []
+    with Store(tmp_path, create=True) as store:
+        service = Service(store, lambda _, frame: frames.append(frame))
+
+        def connect(token, key=None, joined=False):
+            key = key or secrets.token_bytes(32)
+            agent = Agent(Identity(token=Token.parse(token), key=key, joined=joined, broker="", data=""), Progress())
+            effects, others = agent.connected(0), []
+            for effect in effects:
+                if isinstance(effect, Send):
+                    service.receive(agent.name, effect.frame, 0)
+                    while frames:
+                        effects += agent.receive(frames.pop(0), 0)
+                else:
+                    others.append(effect)
+            return others
+
+        yield connect
+
+
+def test_a_token_works_once_but_its_own_device_may_ask_twice(fleet, connect):
+    token, key = fleet.enroll("pump"), secrets.token_bytes(32)
+    assert connect(token, key) == connect(token, key) == [Joined()]
+    [refusal] = connect(token)
+    assert "spent" in refusal.reason
+
+
+def test_enrolling_again_voids_an_unspent_token_and_is_refused_after_it_is_spent(fleet, connect):
+    old, new = fleet.enroll("pump"), fleet.enroll("pump")
+    assert "replaced" in connect(old)[0].reason
+    assert connect(new) == [Joined()]
+    with pytest.raises(FedgeError, match="already joined"):
+        fleet.enroll("pump")
+
+
+def test_a_revoked_device_is_refused_and_its_name_can_be_given_to_another(fleet, connect):
+    token, key = fleet.enroll("pump"), secrets.token_bytes(32)
+    connect(token, key)
+    fleet.revoke("pump")
+    assert {type(effect) for effect in connect(token, key, joined=True)} == {Refused}
+    assert connect(fleet.enroll("pump")) == [Joined()]
+
+
+def test_a_run_does_not_start_while_a_held_out_domain_is_unknown(fleet, connect):
+    fleet.enroll("unsen")
+    fleet.submit(toys.job())
+    assert connect(fleet.enroll("pump")) == [Joined()]
+    with Store(fleet.dir) as store:
+        assert 'held-out domain "unseen" (if it is misspelt, did you mean "unsen"?)' in store.run().state.detail

@@ -1,0 +1,87 @@
+"""The agent's commit rule, with the test as its coordinator and its worker."""
+
+import pytest
+from nacl.public import PrivateKey
+from nacl.signing import SigningKey
+
+from fedge_agent.machine import Abort, Agent, Save, Send, Start
+from fedge_agent.state import Identity, Memory, Progress, StateFolder
+from fedge_agent.work import Done
+from fedge_core.channel import Channel
+from fedge_core.envelope import CoordinatorEnvelope
+from fedge_core.errors import FedgeError
+from fedge_core.messages import Cancel, Hello, Result, Task
+from fedge_core.tokens import Token
+
+SIGNER, KEY = SigningKey.generate(), PrivateKey.generate()
+IDENTITY = Identity(
+    token=Token(bytes(SIGNER.verify_key), "pump", b"secret", ""), key=bytes(KEY), joined=True, broker="", data=""
+)
+COORDINATOR = Channel(CoordinatorEnvelope(SIGNER, "pump", bytes(KEY.public_key)))
+
+
+def give(agent, serial, counted=0, base=None):
+    task = Task(serial, 1, serial, "train", 0, {}, counted, bytes(32), base, bytes(32))
+    return agent.receive(COORDINATOR.frame(task, [b"program"]), 0)
+
+
+def finish(agent, serial):
+    return agent.finished(
+        Done(serial, Result(serial, {"train": 10}, ()), b"update %d" % serial, b"after %d" % serial), 0
+    )
+
+
+def said(effect):
+    arrival = COORDINATOR.receive(effect.frame, 0, 1000)
+    return arrival.message, list(arrival.attached)
+
+
+def test_memory_moves_on_only_when_its_update_counted():
+    agent, starts = Agent(IDENTITY, Progress()), []
+    for serial, counted in (1, 0), (2, 1), (3, 1), (4, 3):
+        [start] = give(agent, serial, counted)
+        starts.append(start.work.memory)
+        finish(agent, serial)
+    assert starts == [None, b"after 1", b"after 1", b"after 3"]
+
+
+def test_an_update_is_saved_before_it_is_sent_and_resent_unchanged_after_a_restart():
+    agent = Agent(IDENTITY, Progress())
+    give(agent, 1)
+    save, send = finish(agent, 1)
+    assert (type(save), type(send)) == (Save, Send)
+    [again] = give(Agent(IDENTITY, save.progress), 1)
+    assert said(again) == said(send) == (Result(1, {"train": 10}, ()), [b"update 1"])
+
+
+def test_a_later_task_or_a_cancel_stops_work_and_an_earlier_one_does_not():
+    agent = Agent(IDENTITY, Progress())
+    give(agent, 5)
+    assert give(agent, 4) == give(agent, 5) == agent.receive(COORDINATOR.frame(Cancel(4)), 0) == []
+    assert [type(effect) for effect in give(agent, 6)] == [Abort, Start]
+    assert finish(agent, 5) == []
+    assert agent.receive(COORDINATOR.frame(Cancel(6)), 0) == [Abort()]
+
+
+def test_patches_for_a_model_that_the_device_lacks_are_answered_with_what_it_has():
+    [effect] = give(Agent(IDENTITY, Progress()), 1, base=bytes(32))
+    assert isinstance(hello := said(effect)[0], Hello)
+    assert hello.model is None
+
+
+def test_damaged_blobs_are_forgotten_and_unused_ones_cleared(tmp_path):
+    folder = StateFolder(tmp_path)
+    program, model, memory, _ = (folder.shelf.put(data) for data in (b"program", b"model", b"memory", b"old"))
+    folder.save_progress(Progress(7, program, model, {1: Memory(memory)}))
+    assert len(list(folder.shelf.folder.iterdir())) == 3
+    (folder.shelf.folder / model.hex()).write_bytes(b"mod")
+    assert StateFolder(tmp_path).progress() == Progress(7, program, None, {1: Memory(memory)})
+
+
+def test_the_key_is_private_and_a_newer_format_is_refused(tmp_path):
+    folder, path = StateFolder(tmp_path), tmp_path / "identity.json"
+    folder.save_identity(IDENTITY)
+    assert (folder.identity(), path.stat().st_mode & 0o777) == (IDENTITY, 0o600)
+    path.write_text('{"format": 2}')
+    with pytest.raises(FedgeError, match="upgrade fedge on this board"):
+        folder.identity()
