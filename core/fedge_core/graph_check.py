@@ -16,11 +16,11 @@ from fedge_core.errors import PeerError
 
 OPERATORS = frozenset(
     """
-    Abs Acos Add And ArgMax ArgMin Asin Atan BatchNormalization Cast Ceil Clip Concat Conv Cos Cosh CumSum Div Equal
-    Erf Exp Expand Floor Gather GatherElements Gemm Greater GreaterOrEqual HardSigmoid Identity LayerNormalization
-    LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max Min Mod Mul Neg Not Or Pow Reciprocal ReduceMax ReduceMean
-    ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements Sigmoid Sign Sin Sinh Slice Softmax Split Sqrt
-    Sub Tan Tanh TopK Transpose Where Xor
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BatchNormalization Cast Ceil Clip Concat Cos Cosh CumSum
+    Div Equal Erf Exp Expand Floor Gather GatherElements Gemm Greater GreaterOrEqual HardSigmoid Identity
+    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max Min Mod Mul Neg Not Or Pow Reciprocal
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements Sigmoid Sign Sin Sinh
+    Slice Softmax Split Sqrt Sub Tan Tanh TopK Transpose Where Xor
     """.split()  # noqa: SIM905
 )
 
@@ -30,7 +30,6 @@ _VARINT, _BYTES, _FIXED32 = 0, 2, 5
 _Field = tuple[tuple[int, ...], Callable[[Any], None] | None]
 
 _NUMBER: _Field = ((_VARINT,), None)
-_NUMBERS: _Field = ((_VARINT, _BYTES), None)
 _FLOAT: _Field = ((_FIXED32,), None)
 _TEXT: _Field = ((_BYTES,), None)
 
@@ -79,16 +78,19 @@ def _check_domain(name: bytes) -> None:
 
 _DOMAIN: _Field = ((_BYTES,), _check_domain)
 # dims, data_type, name, raw_data
-_TENSOR = _message("tensor", {1: _NUMBERS, 2: _NUMBER, 8: _TEXT, 9: _TEXT})
+_TENSOR = _message("tensor", {1: _NUMBER, 2: _NUMBER, 8: _TEXT, 9: _TEXT})
 # name, f, i, s, ints, type
-_ATTRIBUTE = _message("attribute", {1: _TEXT, 2: _FLOAT, 3: _NUMBER, 4: _TEXT, 8: _NUMBERS, 20: _NUMBER})
+_ATTRIBUTE = _message("attribute", {1: _TEXT, 2: _FLOAT, 3: _NUMBER, 4: _TEXT, 8: _NUMBER, 20: _NUMBER})
 # input, output, name, op_type, attribute, domain
 _NODE = _message("node", {1: _TEXT, 2: _TEXT, 3: _TEXT, 4: ((_BYTES,), _check_operator), 5: _ATTRIBUTE, 7: _DOMAIN}, 4)
 # dim: dim_value
 _SHAPE = _message("shape", {1: _message("dimension", {1: _NUMBER}, 1)})
 # name, type: tensor_type: (elem_type, shape)
 _DECLARATION = _message(
-    "input or output", {1: _TEXT, 2: _message("type", {1: _message("tensor type", {1: _NUMBER, 2: _SHAPE})})}
+    "input or output",
+    {1: _TEXT, 2: _message("type", {1: _message("tensor type", {1: _NUMBER, 2: _SHAPE}, 1, 2)}, 1)},
+    1,
+    2,
 )
 # node, name, initializer, input, output
 _GRAPH = _message("graph", {1: _NODE, 2: _TEXT, 5: _TENSOR, 11: _DECLARATION, 12: _DECLARATION})

@@ -1,12 +1,13 @@
 """The one place that imports ONNX Runtime, so that its telemetry is off before it loads."""
 
 import os
+from typing import TypeAlias
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
-Session = onnxruntime.InferenceSession
+Session: TypeAlias = onnxruntime.InferenceSession
 
 
 def open_session(model: bytes, threads: int = 1) -> Session:

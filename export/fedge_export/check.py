@@ -16,11 +16,13 @@ from torch import Tensor
 
 from fedge_core.runtime import open_session
 from fedge_export.noise import Noise
-from fedge_export.trace import OUTPUT_PREFIX, Function, plain_kernels
+from fedge_export.plain import plain_kernels
+from fedge_export.trace import OUTPUT_PREFIX, Function
 
 TRIALS = 4
 TOLERANCE = 1e-3  # of the change in a tensor
 ROUNDING = 2.0**-23
+NUDGE = 32 * ROUNDING  # about what a deep network's activations gather
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -33,7 +35,7 @@ def find_mismatch(model: bytes, fn: Function, examples: Mapping[str, Tensor]) ->
         return f"ONNX Runtime cannot load the graph ({error})"
     arrays = {name: tensor.detach().numpy() for name, tensor in examples.items()}
     names = [output.name for output in session.get_outputs()]
-    suspects: set[str] | None = None
+    suspects: set[str] = set()
     for trial in range(1, TRIALS + 1):
         random = np.random.default_rng(trial)
         inputs = {name: _vary(array, random) for name, array in arrays.items()}
@@ -46,22 +48,27 @@ def find_mismatch(model: bytes, fn: Function, examples: Mapping[str, Tensor]) ->
         actual = {name.removeprefix(OUTPUT_PREFIX): result for name, result in zip(names, results, strict=True)}
         if _signature(actual) != _signature(expected):
             return "the graph's outputs do not have torch's names, shapes and types"
-        excess = {
-            name: _distance(actual[name], expected[name]) - _allowance(expected[name], inputs.get(name))
-            for name in (expected if suspects is None else suspects)
-        }
+        allowed = {name: _allowance(expected[name], inputs.get(name)) for name in suspects or expected}
+        excess = {name: _distance(actual[name], expected[name]) - allowed[name] for name in allowed}
         suspects = {name for name in excess if excess[name] > 0}
+        if suspects and trial == 1:
+            again, _ = _run_eagerly(fn, inputs, trial)
+            if any(_distance(again[name], expected[name]) > allowed[name] for name in suspects):
+                return "it gives different results for the same inputs (does it keep a count, or use `random`?)"
         if suspects:
-            nudged = {name: _jitter(array, 32 * ROUNDING, random) for name, array in inputs.items()}
+            nudged = {name: _jitter(array, NUDGE, random) for name, array in inputs.items()}
             nearby, _ = _run_eagerly(fn, nudged, trial)
-            suspects = {name for name in suspects if excess[name] > 3 * _distance(nearby[name], expected[name])}
+            spread = {
+                name: _spread(nearby[name], nudged.get(name), expected[name], inputs.get(name)) for name in suspects
+            }
+            suspects = {name for name in suspects if excess[name] > 3 * spread[name]}
         if not suspects:
             return None
-    return f'the graph and torch disagree about "{min(suspects or ())}"'
+    return f'the graph and torch disagree about "{min(suspects)}"'
 
 
 def _run_eagerly(fn: Function, inputs: Arrays, seed: int) -> tuple[Arrays, Arrays]:
-    tensors = {name: torch.from_numpy(array.copy()) for name, array in inputs.items()}
+    tensors = {name: torch.tensor(array) for name, array in inputs.items()}
     with plain_kernels(), Noise(seed) as noise:
         outputs = fn(tensors)
     return (
@@ -91,6 +98,14 @@ def _allowance(expected: NDArray[Any], before: NDArray[Any] | None) -> float:
     if before is not None and before.shape == expected.shape:
         change = min(size, _distance(expected, before))
     return TOLERANCE * change + 2 * ROUNDING * size
+
+
+def _spread(a: NDArray[Any], a_before: NDArray[Any] | None, b: NDArray[Any], b_before: NDArray[Any] | None) -> float:
+    """How far two results differ, leaving out what a rewritten tensor merely carries over from its old value."""
+    spread = _distance(a, b)
+    if a_before is not None and b_before is not None and a_before.shape == a.shape and a.dtype.kind == "f":
+        spread = min(spread, _distance(a - a_before, b - b_before))
+    return spread if np.isfinite(spread) else 0
 
 
 def _distance(a: NDArray[Any], b: NDArray[Any]) -> float:

@@ -1,5 +1,6 @@
 """Turns a pure torch function over named tensors into one checked ONNX graph."""
 
+import contextlib
 import functools
 import hashlib
 import tempfile
@@ -41,7 +42,8 @@ def compile_function(
     if fault := _find_fault(model, fn, examples):
         raise CompileError(f"The model cannot be compiled: {fault}. {WAY_OUT}")
     if path is not None:
-        _write_atomically(path, model)
+        with contextlib.suppress(OSError):  # The cache only saves time.
+            _write_atomically(path, model)
     return model
 
 

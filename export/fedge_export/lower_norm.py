@@ -1,4 +1,4 @@
-"""Batch and layer normalization. Instance norm arrives here as batch norm, and torch decomposes the others."""
+"""Batch, layer and group normalization. Instance norm arrives as batch norm, and RMS norm as plain arithmetic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -116,3 +116,39 @@ def layer_norm_backward(
     scaled = grad * weight if weight else grad
     centred = scaled - ops.mean(scaled, inner) - normal * ops.mean(normal * scaled, inner)
     return centred * inverse, ops.total(normal * grad, outer), ops.total(grad, outer)
+
+
+def _by_group(x: Value, groups: int) -> Value:
+    """[batch, groups, channels of a group, ...]"""
+    return x.reshape(x.shape[0], groups, -1, *x.shape[2:])
+
+
+def _by_channel(parameter: Value | None, grouped: Value, default: float) -> Value:
+    shape = (*grouped.shape[1:3], *[1] * (grouped.rank - 3))
+    return parameter.reshape(*shape) if parameter else ops.full(shape, default, grouped.dtype)
+
+
+@lowers("native_group_norm")
+def group_norm(
+    out: Result, x: Value, weight: Value | None, bias: Value | None, batch: int, channels: int, positions: int,
+    groups: int, eps: float,
+) -> tuple[Value, Value, Value]:  # fmt: skip
+    x = _by_group(x, groups)
+    axes = range(2, x.rank)
+    mean = ops.mean(x, axes)
+    centred = x - mean
+    inverse = _inverse_deviation(ops.mean(centred * centred, axes), eps)
+    return centred * (inverse * _by_channel(weight, x, 1)) + _by_channel(bias, x, 0), mean, inverse
+
+
+@lowers("native_group_norm_backward")
+def group_norm_backward(
+    out: Result, grad: Value, x: Value, mean: Value, inverse: Value, weight: Value | None, batch: int, channels: int,
+    positions: int, groups: int, wanted: Sequence[bool],
+) -> tuple[Value, Value, Value]:  # fmt: skip
+    x, grad = _by_group(x, groups), _by_group(grad.arranged_like(x), groups)
+    mean, inverse = (statistic.reshape(batch, groups, *[1] * (x.rank - 2)) for statistic in (mean, inverse))
+    centred, scale = x - mean, inverse * _by_channel(weight, x, 1)
+    plain, weighted = ops.total(grad, range(3, x.rank)), ops.total(centred * grad, range(3, x.rank)) * inverse
+    shift, slope = (ops.mean(sums * scale, [2]) / positions for sums in (plain, weighted))
+    return grad * scale - centred * (slope * inverse) - shift, ops.total(weighted, [0]), ops.total(plain, [0])

@@ -16,7 +16,8 @@ UNARY = {
     "abs": "Abs", "neg": "Neg", "sign": "Sign", "sgn": "Sign", "exp": "Exp", "log": "Log", "sqrt": "Sqrt",
     "reciprocal": "Reciprocal", "sin": "Sin", "cos": "Cos", "tan": "Tan", "asin": "Asin", "acos": "Acos",
     "atan": "Atan", "sinh": "Sinh", "cosh": "Cosh", "tanh": "Tanh", "erf": "Erf", "sigmoid": "Sigmoid",
-    "relu": "Relu", "floor": "Floor", "ceil": "Ceil", "round.default": "Round", "logical_not": "Not",
+    "asinh": "Asinh", "acosh": "Acosh", "atanh": "Atanh",
+    "floor": "Floor", "ceil": "Ceil", "round.default": "Round", "logical_not": "Not",
 }  # fmt: skip
 COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 LOGIC = {"and": "And", "or": "Or", "xor": "Xor"}
@@ -166,6 +167,20 @@ def decimal_log(out: Result, x: Value) -> Value:
     return x.to(out.dtype).map("Log") / math.log(10)
 
 
+@lowers("hypot")
+def hypotenuse(out: Result, a: Value, b: Value) -> Value:
+    a, b = _numbers(out, a, b)
+    return (a * a + b * b).map("Sqrt")
+
+
+@lowers("atan2")
+def angle(out: Result, y: Value, x: Value) -> Value:
+    y, x, zero, half_turn = _numbers(out, y, x, 0, math.pi)
+    principal = where(compare("Equal", y, 0), zero, (y / x).map("Atan"))
+    below, behind = (compare("Less", 1 / side, 0) for side in (y, x))  # The reciprocal shows the sign of a zero.
+    return principal + where(behind, where(below, zero - half_turn, half_turn), zero)
+
+
 @lowers("maximum", "clamp_min")
 def maximum(out: Result, a: Operand, b: Operand) -> Value:
     return pointwise("Max", *_numbers(out, a, b))
@@ -209,6 +224,11 @@ def threshold_backward(out: Result, grad: Value, x: Value, threshold: float) -> 
     return positive(x - threshold) * grad
 
 
+@lowers("relu")
+def relu(out: Result, x: Value) -> Value:
+    return x.map("Relu") if x.dtype.kind == "f" else maximum(out, x, 0)
+
+
 @lowers("leaky_relu")
 def leaky_relu(out: Result, x: Value, slope: float = 0.01) -> Value:
     return x.map("LeakyRelu", alpha=float(slope))
@@ -217,6 +237,11 @@ def leaky_relu(out: Result, x: Value, slope: float = 0.01) -> Value:
 @lowers("leaky_relu_backward")
 def leaky_relu_backward(out: Result, grad: Value, x: Value, slope: float, is_result: bool) -> Value:
     return (positive(x) * (1 - slope) + slope) * grad
+
+
+@lowers("softshrink_backward", "hardshrink_backward")
+def shrink_backward(out: Result, grad: Value, x: Value, threshold: float) -> Value:
+    return positive(x.map("Abs") - threshold) * grad
 
 
 @lowers("sigmoid_backward")

@@ -140,6 +140,12 @@ def diagonal(out: Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 
     return ops.take(flat, flat.rank - 1, constant(places))
 
 
+@lowers("diagonal_scatter")
+def diagonal_scatter(out: Result, x: Value, part: Value, *settings: int) -> Value:
+    places = diagonal(Result(part.shape, INT), constant(np.arange(math.prod(x.shape)).reshape(x.shape)), *settings)
+    return ops.put_rows(x.reshape(-1, 1), places, part.reshape(-1, 1), accumulate=False).reshape(*x.shape)
+
+
 @lowers("index_select")
 def index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     return ops.take(x, dim % x.rank, index)
@@ -222,12 +228,14 @@ def write_back(view: str, base: Value, part: Value, slot: int, *args: Any) -> Va
             return transpose(out, part, *args)
         case "permute":
             return part.permute(np.argsort([dim % base.rank for dim in args[0]]).tolist())
+        case "diagonal":
+            return diagonal_scatter(out, base, part, *args)
         case "unbind":
             return select_scatter(out, base, part, args[0] if args else 0, slot)
         case "split" | "split_with_sizes":
-            sizes, dim = (*args, 0)[:2]
+            sizes, dim = args[0], (*args, 0)[1]
             start = sizes * slot if view == "split" else sum(sizes[:slot])
             return slice_scatter(out, base, part, dim, start, start + part.shape[dim])
-    if view in ("unfold", "diagonal") or math.prod(part.shape) != math.prod(base.shape):
+    if view == "unfold" or math.prod(part.shape) != math.prod(base.shape):
         raise Unsupported(f"writes into the result of {view}")
     return part.reshape(*base.shape)

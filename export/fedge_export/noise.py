@@ -14,6 +14,9 @@ from fedge_export.rules import Unsupported
 class Interceptor(TorchDispatchMode):
     """Sees every ATen operator that runs on this thread, below autograd."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first operator imports torch._dynamo, which takes longer than a whole compile.

@@ -5,9 +5,7 @@ else replaced by torch's decomposition into simpler ones. A tensor that depends 
 just computed it, and it enters the graph as a constant.
 """
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from fedge_export import lower_conv, lower_norm, lower_pointwise, lower_pool, lower_reduce, lower_resample, lower_shape  # noqa: F401
 from fedge_export.builder import DType, Wire, graph_input
 from fedge_export.layers import Layers
 from fedge_export.noise import Interceptor, Noise
+from fedge_export.plain import READS_VALUES, plain_kernels
 from fedge_export.rules import RULES, Result, Unsupported
 from fedge_export.value import Value, constant
 
@@ -29,7 +26,6 @@ Function = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 OUTPUT_PREFIX = "next/"
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd  # operators that torch itself defines by others
-READS_VALUES = "reads a tensor's values into Python (as `if`, `.item()` and `.numpy()` do)"
 # These look at a tensor's shape and type only.
 FACTORIES = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided", "new_zeros",
              "new_ones", "new_full", "zero", "is_same_size"}  # fmt: skip
@@ -51,39 +47,6 @@ def trace(fn: Function, examples: Mapping[str, Tensor]) -> dict[str, Wire]:
         return {OUTPUT_PREFIX + name: tracer.value(tensor).dense() for name, tensor in outputs.items()}
     except Unsupported as problem:
         raise Unsupported(f"{tracer.failed_in or layers.current()} {problem}") from None
-
-
-@contextmanager
-def plain_kernels(is_traced: Callable[[Tensor], bool] = lambda _: False) -> Iterator[None]:
-    """Keep torch off its fused attention and recurrent kernels, whose insides (and dropout) cannot be seen."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), torch.autograd._force_original_view_tracking(True), _Calls(is_traced):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-
-
-class _Calls(TorchFunctionMode):
-    """Handles the few calls that must be caught before they become ATen operators."""
-
-    def __init__(self, is_traced: Callable[[Tensor], bool]) -> None:
-        super().__init__()
-        self._is_traced = is_traced
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__) and self._is_traced(args[0]):
-            raise Unsupported(READS_VALUES)
-        if func is Tensor.__bool__ and sys._getframe(1).f_code.co_name == "_detect_is_causal_mask":
-            return False  # nn.Transformer inspects its mask only to pick a faster kernel.
-        if func is torch.nn.functional.one_hot and (classes := kwargs.get("num_classes", (*args, -1)[1])) > 0:
-            return (args[0].unsqueeze(-1) == torch.arange(classes)).long()  # torch's own reads the labels' range.
-        if func is torch.lstm:
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
 
 
 @dataclass
@@ -119,7 +82,8 @@ class _Tracer(Interceptor):
     def value(self, tensor: Tensor) -> Value:
         if not self.is_traced(tensor) or not tensor.numel():
             with torch._C._DisableTorchDispatch():
-                return constant(tensor.detach().numpy().astype(_dtype(tensor)))
+                dtype = _dtype(tensor)
+                return constant(tensor.clone().numpy(force=True).astype(dtype, copy=False))
         view = self._views.get(tensor)
         if view is None:
             return self._values[tensor]
