@@ -19,4 +19,5 @@ def open_session(model: bytes, threads: int = 1) -> Session:
     options.enable_mem_reuse = False
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return Session(model, options, providers=["CPUExecutionProvider"])
+    # In ONNX Runtime 1.18 this rewrite breaks graphs whose nodes have no names.
+    return Session(model, options, ["CPUExecutionProvider"], disabled_optimizers=["GatherSliceToSplitFusion"])

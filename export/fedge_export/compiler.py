@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import hashlib
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fedge_core.disk import write_atomically
 from fedge_core.errors import CompileError, PeerError
 from fedge_core.graph_check import check_graph
 from fedge_export.builder import serialize
-from fedge_export.check import find_mismatch
+from fedge_export.check import Mismatch, compare_with_torch
 from fedge_export.rules import Unsupported
 from fedge_export.trace import Function, trace
 
@@ -30,29 +30,24 @@ def compile_function(
     should tell apart functions that take the same tensors.
     """
     path = cache / f"{_fingerprint(key, examples)}.onnx" if cache is not None and key else None
+    if path is not None:
+        with contextlib.suppress(OSError, PeerError, Mismatch, Unsupported):  # Missing, damaged or stale.
+            return _checked(path.read_bytes(), fn, examples)
     try:
-        if path is not None and path.is_file() and not _find_fault(model := path.read_bytes(), fn, examples):
-            return model
-    except Unsupported:
-        pass  # The function has changed under its key. Tracing it names the layer.
-    try:
-        model = serialize(trace(fn, examples))
-    except Unsupported as problem:
-        raise CompileError(f"The model cannot be compiled: {problem}. {WAY_OUT}") from None
-    if fault := _find_fault(model, fn, examples):
-        raise CompileError(f"The model cannot be compiled: {fault}. {WAY_OUT}")
+        model = _checked(serialize(trace(fn, examples)), fn, examples)
+    except (PeerError, Mismatch, Unsupported) as problem:
+        raise CompileError(f"the model cannot be compiled: {problem}. {WAY_OUT}") from None
     if path is not None:
         with contextlib.suppress(OSError):  # The cache only saves time.
-            _write_atomically(path, model)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, model, durable=False)
     return model
 
 
-def _find_fault(model: bytes, fn: Function, examples: Mapping[str, Tensor]) -> str | None:
-    try:
-        check_graph(model)
-    except PeerError as refusal:
-        return f"agents would refuse it ({refusal})"
-    return find_mismatch(model, fn, examples)
+def _checked(model: bytes, fn: Function, examples: Mapping[str, Tensor]) -> bytes:
+    check_graph(model)
+    compare_with_torch(model, fn, examples)
+    return model
 
 
 def _fingerprint(key: str, examples: Mapping[str, Tensor]) -> str:
@@ -63,10 +58,3 @@ def _fingerprint(key: str, examples: Mapping[str, Tensor]) -> str:
 @functools.cache
 def _source_hash() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-        file.write(content)
-    Path(file.name).replace(path)

@@ -98,7 +98,8 @@ def layer_norm(out: Result, x: Value, shape: Sequence[int], weight: Any, bias: A
         return NotImplemented
     outer, inner = _layer_axes(x, shape)
     source = x.blocks(outer, inner)
-    vectors = [weight or ops.full(shape, 1, FLOAT), *([bias] if bias else [])]
+    # The bias is optional in ONNX, but ONNX Runtime 1.18 aborts without one.
+    vectors = [weight or ops.full(shape, 1, FLOAT), bias or ops.full(shape, 0, FLOAT)]
     inputs = [source, *(vector.blocks(range(len(shape))) for vector in vectors)]
     column = (source.shape[0], 1)
     y, *statistics = emit_several("LayerNormalization", inputs, [source.shape, column, column], epsilon=float(eps))

@@ -53,6 +53,10 @@ def gradient_function():
     return make
 
 
+def with_contiguous_gradient(layer, inputs, output):
+    output.register_hook(torch.Tensor.contiguous)
+
+
 @pytest.fixture
 def assert_matches_torch(run_graph, gradient_function):
     """Compile a module's gradients and compare them with plain `backward()` in float64."""
@@ -62,6 +66,11 @@ def assert_matches_torch(run_graph, gradient_function):
         actual = run_graph(compile_function(function, tensors), tensors)
 
         reference = deepcopy(module).double()
+        for layer in reference.modules():
+            # With one sample, torch's batch norm gives wrong gradients for tensors that have their channels last.
+            if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.InstanceNorm2d):
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+                layer.register_forward_hook(with_contiguous_gradient)
         x = x.double().requires_grad_() if x.is_floating_point() else x
         y = reference(x.clone())
         y.backward(tensors["dy"].double())

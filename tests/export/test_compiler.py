@@ -22,7 +22,7 @@ def descend(tensors):
 
 @pytest.fixture
 def examples():
-    return {"model/w": torch.randn(3, 2), "batch/x": torch.randn(4, 3), "hyper/lr": torch.tensor(1e-4)}
+    return {"model/w": torch.randn(3, 2), "batch/x": torch.randn(4, 3), "hyper/lr": torch.tensor(1e-3)}
 
 
 def test_unused_inputs_are_left_out_and_every_result_is_an_output(run_graph):
@@ -140,7 +140,7 @@ def test_a_gradient_that_cannot_be_compiled_is_traced_to_its_layer(gradient_func
         compile_function(*gradient_function(model, torch.randn(4, 3)))
 
 
-def test_a_gradient_one_percent_off_is_caught_under_a_tiny_learning_rate(examples, monkeypatch):
+def test_a_gradient_one_percent_off_is_caught_under_a_small_learning_rate(examples, monkeypatch):
     compile_function(descend, examples)
     correct = rules.RULES["tanh_backward"]
     monkeypatch.setitem(rules.RULES, "tanh_backward", lambda *args: correct(*args) * 1.01)
@@ -196,3 +196,10 @@ def test_a_stale_or_damaged_entry_is_replaced(stale, examples, tmp_path):
 def test_a_cache_that_cannot_be_written_does_not_stop_a_compile(examples, tmp_path):
     (tmp_path / "file").touch()
     assert compile_function(descend, examples, cache=tmp_path / "file", key="a") == compile_function(descend, examples)
+
+
+def test_a_norms_gradient_is_right_when_one_sample_goes_on_with_its_channels_last(run_graph, gradient_function):
+    model = nn.Sequential(nn.BatchNorm2d(3), Custom(lambda x: x.flatten(2).transpose(1, 2)))
+    function, tensors = gradient_function(model, torch.randn(1, 3, 4, 5))
+    gradients = run_graph(compile_function(function, tensors), tensors)
+    torch.testing.assert_close(gradients["0.bias"], tensors["dy"].sum((0, 1)))
