@@ -19,7 +19,7 @@ from fedge_coordinator.status import Status
 from fedge_core.errors import FedgeError
 from fedge_core.job_file import load_job
 
-COORDINATOR_EXTRA = {"torch", "onnx", "onnxscript", "safetensors", "amqtt"}
+COORDINATOR_EXTRA = {"torch", "onnx", "onnxscript", "safetensors", "threadpoolctl", "amqtt"}
 
 app = Typer(
     help="Federated learning for edge boards: train over MQTT, test on unseen sites, export to ONNX.",

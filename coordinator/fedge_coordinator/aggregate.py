@@ -6,7 +6,7 @@ import numpy as np
 
 from fedge_core.codec import decode_pieces
 from fedge_core.errors import PeerError
-from fedge_core.pieces import Grid, Piece, Whole, amounts, unit
+from fedge_core.pieces import Factors, Grid, Piece, Whole, term, unit
 from fedge_core.plan import MIN_SAMPLES, Plan, Split, Upload
 from fedge_core.reduce import NarrowSum, WideSum
 from fedge_core.tensors import Array, Layout, Tensors, nbytes
@@ -64,8 +64,8 @@ class Aggregate:
     def _term(self, upload: Upload, piece: Piece | None) -> tuple[Array, Array | slice]:
         name = upload.tensor
         with np.errstate(all="ignore"):
-            if isinstance(piece, Grid):
-                return amounts(piece, unit(name, upload.coding, self._model)), piece.at
+            if isinstance(piece, Grid | Factors):
+                return term(piece, unit(name, upload.coding, self._model))
             if isinstance(piece, Whole):
                 kind = np.float32 if upload.privacy == "update" else np.float64
                 return np.subtract(piece.values, self._model.get(name, 0), dtype=kind).ravel(), slice(None)

@@ -10,7 +10,7 @@ from fedge_core.codec import decode_pieces, encode_pieces
 from fedge_core.codings import Exact
 from fedge_core.errors import FedgeError
 from fedge_core.learner import Proposal
-from fedge_core.pieces import Piece, Whole, applied
+from fedge_core.pieces import Whole, applied
 from fedge_core.plan import GLOBAL, Program
 from fedge_core.quantize import quantize
 from fedge_core.tensors import Tensors
@@ -58,8 +58,8 @@ class Lineage:
             for name, value in (rounded | {name: whole.values for name, whole in wholes.items()}).items():
                 if not np.isfinite(value).all():
                     raise FedgeError(f"training diverged: {name} is no longer finite")
-        pieces: dict[str, Piece]
-        pieces, self._residuals = quantize(rounded, codings, self.model, self._residuals)
+        random = tensors.generator("patch", self._state.job.seed, self._state.round)
+        pieces, self._residuals = quantize(rounded, codings, self.model, self._residuals, random)
         patch = encode_pieces(pieces | wholes, self._layout)
         self.model = applied(decode_pieces(patch, self._layout), self.model, codings)
         self.memory, self._snapshot = proposal.memory, None

@@ -11,6 +11,7 @@ from time import monotonic
 from urllib.parse import unquote
 
 from nacl.signing import SigningKey
+from threadpoolctl import threadpool_limits
 
 from fedge_coordinator.records import Watcher
 from fedge_coordinator.service import Service
@@ -69,6 +70,7 @@ def on_broker(store: Store, broker: str | None, listen: str) -> Iterator[Server]
             address = public = stack.enter_context(embedded_broker(host, port))
             if host in EVERY_INTERFACE:  # boards need a name by which they can reach this machine
                 public = replace(address, host=socket.gethostname())
+        stack.enter_context(threadpool_limits(1, "blas"))  # so that the model does not depend on the number of cores
         server = Server(store, address)
         stack.enter_context(server.link)
         server.connect()

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from fedge_core.job import Job
 
+Share = Annotated[float, Meta(gt=0, le=1)]
+
 
 class Exact(Struct, frozen=True, array_like=True, tag=0):
     """Every bit, in the tensor's own type."""
@@ -17,22 +19,44 @@ class Statistic(Struct, frozen=True, array_like=True, tag=1):
     variance: str
 
 
-class Rounded(Struct, frozen=True, array_like=True, tag=2):
-    """Rounded to the nearest multiple of `step` times the root mean square."""
+class Adaptive(Struct, frozen=True, array_like=True, tag=2):
+    """As coarse as leaves out at most `error` of the squared norm, or coarser, to spend at most `bits` an element."""
 
-    step: Annotated[float, Meta(gt=0)]
-
-
-Coding = Exact | Statistic | Rounded
+    bits: Annotated[float, Meta(gt=0)]
+    error: Share
 
 
-def weight_codings(job: Job) -> tuple[Coding, Coding]:
-    """How changes to trained weights travel: up, and down."""
+class Fixed(Struct, frozen=True, array_like=True, tag=3):
+    """The largest `keep` share of each tensor's elements, rounded at random to `bits` each."""
+
+    bits: Annotated[int, Meta(ge=1, le=8)]
+    keep: Share
+
+
+Coding = Exact | Statistic | Adaptive | Fixed
+
+# Bits a weight, and the fewest bits worth a message's headers. Every device fetches each patch, and one device sends
+# each update, so the downlink is the thriftier.
+UP, DOWN = (0.35, 12_000), (0.16, 8_000)
+ERROR = 0.05
+LARGE, LONG = 200_000, 30  # the weights above which, and the rounds below which, these budgets change
+FINE = Adaptive(bits=4.0, error=0.01)
+
+
+def weight_codings(job: Job, size: int) -> tuple[Coding, Coding]:
+    """How the changes to `size` trained weights travel: up, and down."""
     if job.wire.compression == "none":
         return Exact(), Exact()
-    return Rounded(3.0), Rounded(3.0)
+    if job.wire.compression != "auto":
+        fixed = Fixed(int(job.wire.compression.removesuffix("bit")), job.wire.keep)
+        return fixed, fixed
+    # A short run has few rounds in which to make up what was left out. A large model's changes are more redundant.
+    haste = max(1.0, LONG / max(job.training.rounds, 1))
+    thrift = max(1.0, size / LARGE) ** 0.25
+    up, down = (Adaptive(haste * max(bits / thrift, least / size), ERROR / haste**2) for bits, least in (UP, DOWN))
+    return up, down
 
 
 def fine_coding(job: Job) -> Coding:
-    """For tensors that cannot wait some rounds for their rounding error to follow."""
-    return Exact() if job.wire.compression == "none" else Rounded(0.5)
+    """For tensors that cannot wait some rounds for what was left out to follow."""
+    return Exact() if job.wire.compression == "none" else FINE

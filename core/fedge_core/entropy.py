@@ -1,29 +1,43 @@
-"""Entropy coding of sparse integers: the gaps between nonzero positions, and the values there."""
+"""Entropy coding of integers, by zstd's Huffman coder: a byte for each symbol, and the rare large ones in full."""
 
 import numpy as np
 
 from fedge_core.errors import PeerError
-from fedge_core.packing import compress, expand
+from fedge_core.packing import compress_symbols, expand
 from fedge_core.tensors import Array
 
-ESCAPE = 255  # a symbol this large or larger is written in full, after the bytes
+ESCAPE = 255
 
 
-def pack(at: Array, levels: Array) -> bytes:
-    """`at` is increasing, and no level is zero."""
-    gaps = np.diff(at, prepend=-1) - 1
-    folded = 2 * np.abs(levels, dtype=np.int64) - 1 - (levels > 0)
-    blocks = [np.minimum(symbols, ESCAPE).astype(np.uint8).tobytes() for symbols in (gaps, folded)]
-    large = np.concatenate([gaps[gaps >= ESCAPE], folded[folded >= ESCAPE]]).astype("<u4")
-    return compress(*blocks, large.view(np.uint8).reshape(-1, 4).T.tobytes())
+def pack(*streams: Array) -> bytes:
+    """Each stream holds numbers from 0 to 2**32 - 1, and gets a code of its own."""
+    blocks = [np.minimum(stream, ESCAPE).astype(np.uint8).tobytes() for stream in streams]
+    large = np.concatenate([stream[stream >= ESCAPE] for stream in streams]).astype("<u4")
+    return compress_symbols(*blocks, large.view(np.uint8).reshape(-1, 4).T.tobytes())
 
 
-def unpack(data: bytes | memoryview, count: int) -> tuple[Array, Array]:
-    raw = np.frombuffer(expand(data, 10 * count), np.uint8)
-    symbols = raw[: 2 * count].astype(np.int64)
-    escaped = np.flatnonzero(symbols == ESCAPE)
-    if len(raw) != 2 * count + 4 * len(escaped):
-        raise PeerError("coded integers are not as many as their header says")
-    symbols[escaped] = raw[2 * count :].reshape(4, -1).T.copy().view("<u4").ravel()
-    gaps, folded = symbols[:count], symbols[count:]
-    return np.cumsum(gaps + 1) - 1, ((folded >> 1) + 1) * (1 - 2 * (folded & 1))
+def unpack(data: bytes | memoryview, *counts: int) -> list[Array]:
+    """The streams, each in the narrowest of uint8 and uint32 that holds it."""
+    total = sum(counts)
+    raw = np.frombuffer(expand(data, 5 * total), np.uint8)
+    streams = np.split(raw[:total], np.cumsum(counts[:-1]))
+    escapes = [np.flatnonzero(stream == ESCAPE) for stream in streams]
+    if len(raw) != total + 4 * sum(map(len, escapes)):
+        raise PeerError("a tensor has the wrong shape")
+    large = raw[total:].reshape(4, -1).T.copy().view("<u4").ravel()
+    for number, escaped in enumerate(escapes):
+        if len(escaped):
+            streams[number] = streams[number].astype(np.uint32)
+            streams[number][escaped], large = large[: len(escaped)], large[len(escaped) :]
+    return streams
+
+
+def fold(levels: Array) -> Array:
+    """0, -1, 1, -2, ... as 0, 1, 2, 3, ..."""
+    levels = levels.astype(np.int32, copy=False)
+    return ((levels << 1) ^ (levels >> 31)).view(np.uint32)
+
+
+def unfold(symbols: Array) -> Array:
+    levels: Array = ((symbols >> 1) ^ -(symbols & 1)).view(f"i{symbols.itemsize}")
+    return levels

@@ -108,7 +108,15 @@ class Evaluation(Section, frozen=True, kw_only=True):
 
 
 class Wire(Section, frozen=True, kw_only=True):
-    compression: Literal["auto", "none"] = "auto"
+    compression: Literal["auto", "none", "8bit", "4bit", "2bit", "1bit"] = "auto"
+    keep: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    update_bytes: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep < 1 and not self.compression.endswith("bit"):
+            raise ValueError('wire.keep goes with a fixed width, such as wire.compression = "8bit"')
+        if self.update_bytes and self.compression == "none":
+            raise ValueError('wire.update_bytes cannot be met with wire.compression = "none"')
 
 
 class Simulation(Section, frozen=True, kw_only=True):

@@ -14,6 +14,8 @@ else:
 
 T = TypeVar("T")
 
+HUFFMAN = 1002  # ZSTD_c_literalCompressionMode, which the fastest levels turn off and Python has no name for
+
 
 def decode(data: bytes | memoryview, kind: type[T]) -> T:
     try:
@@ -22,9 +24,13 @@ def decode(data: bytes | memoryview, kind: type[T]) -> T:
         raise PeerError(f"malformed message: {error}") from None
 
 
-def compress(*blocks: bytes, level: int = 1) -> bytes:
-    """One frame. Each block gets a Huffman table of its own, so keep unlike symbols in separate blocks."""
-    compressor = zstd.ZstdCompressor(level)
+def compress(data: bytes, level: int = 1) -> bytes:
+    return zstd.compress(data, level)
+
+
+def compress_symbols(*blocks: bytes) -> bytes:
+    """One frame, with a Huffman table for each block. Repeats among symbols are chance, so we hardly look for any."""
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.compression_level: -100_000, HUFFMAN: 1})
     compressor.set_pledged_input_size(sum(map(len, blocks)))
     frame = [compressor.compress(block, compressor.FLUSH_BLOCK) for block in blocks[:-1]]
     return b"".join([*frame, compressor.compress(blocks[-1], compressor.FLUSH_FRAME)])

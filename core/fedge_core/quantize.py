@@ -1,44 +1,53 @@
-"""Rounds changes to pieces, with error feedback: what rounding leaves out is added to the next change."""
+"""Rounds changes to pieces, with error feedback: what one round leaves out is added to the next one's change."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 
-from fedge_core.codings import Coding, Rounded, Statistic
-from fedge_core.pieces import VARIANCE_FLOOR, Grid, Piece, amounts, unit
+from fedge_core import adaptive, fixed
+from fedge_core.codings import Adaptive, Coding, Fixed, Statistic
+from fedge_core.pieces import MAX_LEVEL, VARIANCE_FLOOR, Grid, Piece, on_grid, term, unit
 from fedge_core.tensors import Array, Tensors
 
 STATISTIC_STEP = 1 / 32  # of a channel's deviation for its mean, and of its variance for that
-MAX_LEVEL = 2**30
 
 
 def quantize(
-    changes: Mapping[str, Array], codings: Mapping[str, Coding], model: Mapping[str, Array], residuals: Tensors
+    changes: Mapping[str, Array],
+    codings: Mapping[str, Coding],
+    model: Mapping[str, Array],
+    residuals: Tensors,
+    random: np.random.Generator,
+    share: float = 1.0,
 ) -> tuple[dict[str, Piece], Tensors]:
-    """The pieces for `changes` to `model`, and the residuals to pass with the next changes."""
+    """The pieces for `changes` to `model`, and the residuals for next time. `share` scales each coding's allowance."""
     pieces: dict[str, Piece] = {}
     left = {}
+    # Tensors share a budget only with their own kind: weights and their gradients, say, are on different scales.
+    groups: dict[tuple[str, Adaptive], Tensors] = defaultdict(dict)
     for name, change in changes.items():
         coding = codings[name]
         if isinstance(coding, Statistic):
             # The next average makes up for this one's rounding, so there is no residual.
-            pieces[name] = statistic(name, change.ravel(), coding, model)
-        elif isinstance(coding, Rounded):
-            owed = np.add(change, residuals.get(name, 0), dtype=np.float32).ravel()
-            grid = pieces[name] = on_grid(owed, coding.step * np.sqrt(np.mean(np.square(owed), dtype=np.float64)))
-            owed[grid.at] -= amounts(grid, None)
-            left[name] = owed.reshape(change.shape)
+            pieces[name] = _statistic(name, change.ravel(), coding, model)
+            continue
+        owed = left[name] = np.array(change, np.float32, order="C")
+        owed += residuals.get(name, 0)
+        if isinstance(coding, Fixed):
+            pieces[name], rest = fixed.encode(owed.ravel(), Fixed(coding.bits, coding.keep * share), random)
+            left[name] = rest.reshape(owed.shape)
+        elif isinstance(coding, Adaptive):
+            groups[name.partition("/")[0], coding][name] = owed
+    for (_, coding), group in groups.items():
+        for name, piece in adaptive.encode(group, Adaptive(coding.bits * share, coding.error), random).items():
+            pieces[name] = piece
+            values, at = term(piece)
+            left[name].reshape(-1)[at] -= values
     return pieces, left
 
 
-def on_grid(values: Array, step: float) -> Grid:
-    step = float(max(np.float32(step), np.finfo(np.float32).tiny))
-    at = np.flatnonzero(np.abs(values) > step / 2)
-    levels = np.clip(np.rint(values[at] / step), -MAX_LEVEL, MAX_LEVEL).astype(np.int32)
-    return Grid(step, at[levels != 0], levels[levels != 0])
-
-
-def statistic(name: str, change: Array, coding: Statistic, model: Mapping[str, Array]) -> Grid:
+def _statistic(name: str, change: Array, coding: Statistic, model: Mapping[str, Array]) -> Grid:
     step, units = STATISTIC_STEP, unit(name, coding, model)
     if name == coding.variance:
         # A variance that shrinks needs a step that is small beside its new size.

@@ -25,6 +25,10 @@ def nbytes(spec: Spec) -> int:
     return spec.size * np.dtype(spec.dtype).itemsize
 
 
+def padded_size(spec: Spec) -> int:
+    return -(-nbytes(spec) // ALIGNMENT) * ALIGNMENT
+
+
 def zeros(layout: Layout) -> Tensors:
     return {name: np.zeros(spec.shape, spec.dtype) for name, spec in layout.items()}
 
@@ -33,7 +37,7 @@ def to_bytes(tensors: Mapping[str, Array], layout: Layout) -> bytes:
     """The values in the layout's order, little-endian, each tensor padded to eight bytes."""
     parts: list[bytes | memoryview] = []
     for name, spec in layout.items():
-        parts += np.ascontiguousarray(tensors[name], spec.dtype).data, bytes(-nbytes(spec) % ALIGNMENT)
+        parts += np.ascontiguousarray(tensors[name], spec.dtype).data, bytes(padded_size(spec) - nbytes(spec))
     return b"".join(parts)
 
 
@@ -42,7 +46,7 @@ def from_bytes(data: bytes, layout: Layout) -> Tensors:
     tensors, offset = {}, 0
     for name, spec in layout.items():
         tensors[name] = np.frombuffer(data, spec.dtype, spec.size, offset).reshape(spec.shape)
-        offset += nbytes(spec) + -nbytes(spec) % ALIGNMENT
+        offset += padded_size(spec)
     return tensors
 
 

@@ -89,7 +89,8 @@ class Runner:
 
         state = self._run_stages(work, program, plan, data, model | kept)
         values = {upload.tensor: self._engine.fetch(state[upload.tensor]) for upload in plan.uploads}
-        uploads, residuals = release(plan, program.layout, values, samples, model, residuals)
+        random = generator("rounding", task.seed, work.device, task.round)
+        uploads, residuals = release(program, plan, values, samples, model, residuals, random)
 
         remembered = {RESIDUAL + name: value for name, value in residuals.items()}
         remembered |= {name: self._engine.fetch(state[name]) for name in program.tensors(KEPT)}

@@ -6,10 +6,13 @@ import numpy as np
 
 from fedge_core.codec import encode_pieces
 from fedge_core.codings import Exact
+from fedge_core.errors import FedgeError
 from fedge_core.pieces import Piece, Whole
-from fedge_core.plan import MIN_SAMPLES, Plan, Split
+from fedge_core.plan import MIN_SAMPLES, Plan, Program, Split
 from fedge_core.quantize import quantize
-from fedge_core.tensors import Layout, Tensors
+from fedge_core.tensors import Tensors
+
+ATTEMPTS = 20  # at fitting an update into its byte budget
 
 
 class Diverged(Exception):
@@ -17,7 +20,13 @@ class Diverged(Exception):
 
 
 def release(
-    plan: Plan, layout: Layout, values: Tensors, samples: Mapping[Split, int], model: Tensors, residuals: Tensors
+    program: Program,
+    plan: Plan,
+    values: Tensors,
+    samples: Mapping[Split, int],
+    model: Tensors,
+    residuals: Tensors,
+    random: np.random.Generator,
 ) -> tuple[bytes, Tensors]:
     """The bytes to send for a plan's uploads, and the residuals to keep if they count."""
     whole: dict[str, Piece] = {}
@@ -32,5 +41,12 @@ def release(
             whole[name] = Whole(value)
         else:
             changes[name] = value - model[name] if name in model else value
-    rounded, left = quantize(changes, {upload.tensor: upload.coding for upload in plan.uploads}, model, residuals)
-    return encode_pieces(whole | rounded, plan.upload_layout(layout)), left
+
+    codings, share = {upload.tensor: upload.coding for upload in plan.uploads}, 1.0
+    for _ in range(ATTEMPTS):
+        rounded, left = quantize(changes, codings, model, residuals, random, share)
+        coded = encode_pieces(whole | rounded, plan.upload_layout(program.layout))
+        if not (budget := program.job.wire.update_bytes) or len(coded) <= budget or not left:
+            return coded, left
+        share *= 0.9 * budget / len(coded)
+    raise FedgeError(f"an update cannot be made shorter than {len(coded)} bytes; raise wire.update_bytes")

@@ -16,6 +16,7 @@ from itertools import count
 from urllib.parse import quote
 
 from msgspec.structs import replace
+from threadpoolctl import threadpool_limits
 
 from fedge_agent import machine
 from fedge_agent.runner import Runner, Source
@@ -77,7 +78,8 @@ class VirtualFleet:
 
     def run(self, number: int) -> None:
         """Until that run has ended or been stopped."""
-        try:
+        # One thread for matrix arithmetic, as on a real agent: more could round differently.
+        with threadpool_limits(1, "blas"), self._pool:
             self._service.connected(self.now)
             for name, device in self._devices.items():
                 self._carry_out(name, device.agent.connected(self.now))
@@ -85,8 +87,6 @@ class VirtualFleet:
             while number in self._service.queue:
                 self.now, _, event = heappop(self._events)
                 event()
-        finally:
-            self._pool.shutdown(cancel_futures=True)
 
     def _at(self, delay: float, event: Callable[[], None]) -> None:
         heappush(self._events, (self.now + delay, next(self._order), event))

@@ -21,7 +21,7 @@ IMAGES = {"kind": "arrays", "shape": [3, 18, 14], "channels": [], "window": None
 SGD = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 CASES = {
     "mlp": ("mlp", {}, SERIES, SGD),
-    "mlp, plain sgd": ("mlp", {}, IMAGES, {"lr": 0.05, "momentum": 0.0}),
+    "mlp, plain sgd": ("mlp", {}, IMAGES, {"method": "fedavg"}),
     "mlp, adamw": ("mlp", {"hidden": [16]}, SERIES, {"optimizer": "adamw", "lr": 0.01, "weight_decay": 0.1}),
     "cnn1d": ("cnn1d", {}, SERIES, SGD),
     "cnn1d, batch norm": ("cnn1d", {"batch_norm": True}, SERIES, SGD),
@@ -52,6 +52,8 @@ def test_five_steps_match_a_plain_torch_loop_on_both_engines(case, tmp_path):
     for x, y in batches:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(module(torch.tensor(x)), torch.tensor(y)).backward()
+        if settings.clip:
+            torch.nn.utils.clip_grad_norm_(module.parameters(), settings.clip)
         optimizer.step()
 
     for engine in OnnxEngine(), TorchEngine(None):

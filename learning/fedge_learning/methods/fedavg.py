@@ -19,7 +19,8 @@ from fedge_learning.step import Correction, optimizer_state, training_step
 def device(network: Network, job: Job, correct: Correction | None = None) -> Routine:
     if not network.trained:
         raise JobError('the model has no parameter to train; unfreeze some, or set training.method = "ridge"')
-    up, down = weight_codings(job)
+    model = network.tensors()
+    up, down = weight_codings(job, sum(model[name].numel() for name in network.trained))
     statistics = {name: statistic_coding(name, network, job) for name in network.statistics}
     return Routine(
         functions={"step": training_step(network, job.training, correct)},
