@@ -12,8 +12,8 @@ ESCAPE = 255
 def pack(*streams: Array) -> bytes:
     """Each stream holds numbers from 0 to 2**32 - 1, and gets a code of its own."""
     blocks = [np.minimum(stream, ESCAPE).astype(np.uint8).tobytes() for stream in streams]
-    large = np.concatenate([stream[stream >= ESCAPE] for stream in streams]).astype("<u4")
-    return compress_symbols(*blocks, large.view(np.uint8).reshape(-1, 4).T.tobytes())
+    excess = np.concatenate([stream[stream >= ESCAPE] - ESCAPE for stream in streams]).astype("<u4")
+    return compress_symbols(*blocks, *(plane.tobytes() for plane in excess.view(np.uint8).reshape(-1, 4).T))
 
 
 def unpack(data: bytes | memoryview, *counts: int) -> list[Array]:
@@ -24,7 +24,7 @@ def unpack(data: bytes | memoryview, *counts: int) -> list[Array]:
     escapes = [np.flatnonzero(stream == ESCAPE) for stream in streams]
     if len(raw) != total + 4 * sum(map(len, escapes)):
         raise PeerError("a tensor has the wrong shape")
-    large = raw[total:].reshape(4, -1).T.copy().view("<u4").ravel()
+    large = raw[total:].reshape(4, -1).T.copy().view("<u4").ravel() + ESCAPE
     for number, escaped in enumerate(escapes):
         if len(escaped):
             streams[number] = streams[number].astype(np.uint32)
