@@ -14,7 +14,7 @@ from fedge_export.value import BOOL, INT, Value, as_value, constant
 
 @lowers(
     "view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh", "clone",
-    "_to_copy", "convert_element_type",
+    "_to_copy",
 )  # fmt: skip
 def same_elements(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return x.reshape(*out.shape)
@@ -33,11 +33,6 @@ def transpose(out: Result, x: Value, first: int = 0, second: int = -1) -> Value:
 @lowers("expand")
 def expand(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return x.expand(out.shape)
-
-
-@lowers("broadcast_in_dim")
-def broadcast_in_dim(out: Result, x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
-    return Value(x.wire, out.shape, tuple(dims[axis] for axis in x.order))
 
 
 @lowers("copy", "fill")

@@ -77,6 +77,9 @@ class Noise(Interceptor):
         raise Unsupported(f"draws random numbers with {distribution}, which a graph cannot")
 
     def _draw(self, kind: str, shape: Sequence[int]) -> Tensor:
+        if torch._C._current_autograd_node() is not None:
+            # torch.utils.checkpoint rewinds torch's generator to repeat a draw, and that would not rewind this one.
+            raise Unsupported("draws random numbers during the backward pass (as checkpointed dropout does)")
         draw = self._random.random if kind == "uniform" else self._random.standard_normal
         name = f"noise/{kind}/{len(self.drawn)}"
         self.drawn[name] = torch.from_numpy(np.asarray(draw(tuple(shape), np.float32)))

@@ -19,6 +19,7 @@ from fedge_export.builder import DType, Wire, graph_input
 from fedge_export.layers import Layers
 from fedge_export.noise import Interceptor, Noise
 from fedge_export.plain import READS_VALUES, plain_kernels
+from fedge_export.reorder import PoolFirst
 from fedge_export.rules import RULES, Result, Unsupported
 from fedge_export.value import Value, constant
 
@@ -41,7 +42,7 @@ def trace(fn: Function, examples: Mapping[str, Tensor]) -> dict[str, Wire]:
     try:
         for name, tensor in inputs.items():
             tracer.add_input(name, tensor)
-        with layers.watching(), plain_kernels(tracer.is_traced), tracer, Noise(0, tracer.add_input):
+        with layers.watching(), PoolFirst(), plain_kernels(tracer.is_traced), tracer, Noise(0, tracer.add_input):
             tracer.locate = layers.current
             outputs = fn(inputs)
         return {OUTPUT_PREFIX + name: tracer.value(tensor).dense() for name, tensor in outputs.items()}

@@ -167,11 +167,22 @@ def constant(array: NDArray[Any]) -> Value:
             array = first
     order = [axis for axis in range(array.ndim) if array.shape[axis] != 1]
     array = array.squeeze()
-    if array.dtype == INT and array.size > 32:
-        # Index tables climb in a few repeated steps, which compress to almost nothing. The runtime sums them on load.
-        steps = np.diff(array.ravel(), prepend=0)
-        return Value.of(emit("CumSum", [literal(steps), integers(0)], steps.shape), shape, order)
-    return Value.of(literal(array), shape, order)
+    return Value.of(_table(array) if array.dtype == INT and array.size > 32 else literal(array), shape, order)
+
+
+def _table(array: NDArray[Any]) -> Wire:
+    """Index tables climb in a few repeated steps, so the graph holds the steps. The runtime sums them on load."""
+    if array.ndim == 2 and array.size > 4096:
+        # Rows take the same steps as each other nearly everywhere, so only the places where they do not are stored.
+        changes = np.diff(np.diff(array, axis=0, prepend=0), axis=1, prepend=0).ravel()
+        places = np.flatnonzero(changes)
+        if len(places) < array.size / 4:
+            zeros = emit("Expand", [integers(0), integers(changes.shape)], changes.shape)
+            wire = emit("ScatterElements", [zeros, _table(places), literal(changes[places])], changes.shape)
+            for axis in (0, 1):
+                wire = emit("CumSum", [reshaped(wire, array.shape), integers(axis)], array.shape)
+            return wire
+    return emit("CumSum", [literal(np.diff(array.ravel(), prepend=0)), integers(0)], [array.size])
 
 
 def as_value(operand: Value | float, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fedge_core.errors import CompileError
 from fedge_export import compiler, rules
@@ -93,6 +94,11 @@ def test_zeros_and_index_tables_are_not_written_out(gradient_function):
     assert len(compile_function(*gradient_function(model, torch.randn(4, 1, 128, 128)))) < 30_000
 
 
+def test_a_long_kernel_over_a_long_signal_stays_smaller_than_its_table_of_windows(gradient_function):
+    graph = compile_function(*gradient_function(nn.Conv1d(1, 2, 80, 4, 38), torch.randn(2, 1, 16000)))
+    assert len(graph) < 80 * 4000 * 8 / 4
+
+
 def test_compiling_does_not_import_torchs_own_compiler():
     script = """
 import sys, torch
@@ -137,6 +143,12 @@ def test_a_refusal_names_the_layer_the_reason_and_the_way_out(function, reason, 
 def test_a_gradient_that_cannot_be_compiled_is_traced_to_its_layer(gradient_function):
     model = nn.Sequential(nn.Tanh(), Custom(lambda x: x.take(torch.tensor([1, 2]))), nn.Tanh())
     with pytest.raises(CompileError, match=r'the gradient of layer "1" \(Custom\)'):
+        compile_function(*gradient_function(model, torch.randn(4, 3)))
+
+
+def test_dropout_under_checkpointing_is_refused_because_its_mask_would_not_repeat(gradient_function):
+    model = Custom(lambda x: checkpoint(nn.functional.dropout, x, use_reentrant=False))
+    with pytest.raises(CompileError, match="during the backward pass"):
         compile_function(*gradient_function(model, torch.randn(4, 3)))
 
 

@@ -59,6 +59,7 @@ def randomized(module):
     winograd_2d=(lambda: nn.Conv2d(32, 40, 3, padding=1), (8, 32, 11, 14)),
     winograd_row=(lambda: nn.Conv2d(48, 48, (1, 3), padding=(1, 0)), (16, 48, 3, 18)),
     winograd_transposed=(lambda: nn.ConvTranspose2d(40, 32, 3), (8, 40, 10, 10)),
+    long_signal=(lambda: nn.Conv1d(1, 2, 40, 4, 19), (2, 1, 3000)),
     transposed=(lambda: nn.ConvTranspose1d(4, 5, 4, 3, 1, 2), SIGNAL),
     transposed_grouped=(lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, dilation=2), IMAGE),
     transposed_unit_stride=(lambda: nn.ConvTranspose2d(4, 2, 3, output_padding=1, dilation=2), IMAGE),
@@ -85,6 +86,7 @@ MAX_POOLS = {
     "whole": (lambda: nn.AdaptiveMaxPool1d(1), SIGNAL),
     "after_relu": (lambda: nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)), IMAGE),
     "beside_relu": (lambda: Call(lambda x: F.max_pool1d(y := x.relu(), 2) + y[..., :9]), SIGNAL),
+    "relu_changed": (lambda: Call(lambda x: F.max_pool1d(x.detach().relu().neg_(), 2) * x[..., :9]), SIGNAL),
     "indices": (lambda: Call(lambda x: torch.add(*F.max_pool2d(x, 3, 2, 1, return_indices=True))), IMAGE),
 }
 
@@ -281,6 +283,17 @@ def write_by_index(x):
     return y.index_add(2, torch.tensor([0, 0]), x[..., 3:5])
 
 
+def write_into_views(x):
+    y = x * 2
+    y.permute(2, 0, 1)[1:3].sin_()
+    y.view(21, 8)[4].zero_()
+    mask = torch.ones_like(x.detach())
+    mask.unbind(1)[2].copy_(x.detach()[:, 0])
+    mask.split(3, 2)[1].mul_(2)
+    mask.split([1, 2])[1].add_(1)
+    return mask[1].t_().mean(1) * y * mask
+
+
 def reshape_in_place(x):
     y = x[0] * 2
     y.unsqueeze_(0).transpose_(1, 2)
@@ -307,6 +320,9 @@ EXPRESSIONS = {
     "selection": lambda x: torch.where((x > 0) | ~(x > -1), x, 0.1 * x).masked_fill((x > 1).any(1, True), 3),
     "bilinear": lambda x: F.bilinear(x[0, :, :2], x[1, :, :3], x[:, :2, :3]),
     "write_into_slices": write_into_slices,
+    "logic": lambda x: x * torch.where(x > 0, x < 1, x < -1) * (x != 0).all(1, True) * (x.argmin(2, True) // 3 % 2),
+    "double": lambda x: x.double().relu().log1p().to(x.dtype) + x.min(1, True).values + x.fmod(0.7) + x.abs().log10(),
+    "write_into_views": write_into_views,
     "write_by_index": write_by_index,
     "reshape_in_place": reshape_in_place,
 }
