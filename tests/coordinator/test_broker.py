@@ -10,8 +10,9 @@ from paho.mqtt import publish
 
 from brokers import HOST, WAIT, Client, wait_until
 from fedge_coordinator.broker import BACKLOG_BYTES, embedded_broker
+from fedge_core.connection import MAX_PAYLOAD
 from fedge_core.errors import BrokerError
-from fedge_core.link import MAX_PAYLOAD, Received
+from fedge_core.link import Received
 
 CONNECT = b"\x10\x0f\x00\x04MQTT\x04\x02\x00\x3c\x00\x03raw"
 SUBSCRIBE_TO_ALL = b"\x82\x06\x00\x01\x00\x01#\x01"

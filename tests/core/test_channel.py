@@ -8,9 +8,9 @@ from nacl.public import PrivateKey
 from nacl.signing import SigningKey
 
 from fedge_core.channel import Channel
+from fedge_core.connection import MAX_PAYLOAD
 from fedge_core.envelope import CoordinatorEnvelope, DeviceEnvelope, Kind, encrypt, kind_of, open_join, shared_key
 from fedge_core.errors import FedgeError, PeerError
-from fedge_core.link import MAX_PAYLOAD
 from fedge_core.messages import Failure, Poll
 from fedge_core.tokens import Token, topic
 

@@ -16,10 +16,11 @@ import trustme
 from paho.mqtt import publish
 
 from brokers import HOST, WAIT, Client, Mosquitto, Proxy, free_port, tcp_server, wait_until
-from fedge_core import link
+from fedge_core import connection, link
 from fedge_core.address import Address
+from fedge_core.connection import MAX_PAYLOAD
 from fedge_core.errors import BrokerError
-from fedge_core.link import MAX_PAYLOAD, Connected, Link, Received
+from fedge_core.link import Connected, Link, Received
 
 CONNACK = b"\x20\x02\x00\x00"
 WEBSOCKETS = "protocol websockets\n"
@@ -351,7 +352,7 @@ def test_a_password_that_stops_working_is_reported_and_retried(guarded, monkeypa
 
 
 def test_an_idle_link_sends_only_pings(broker, monkeypatch):
-    monkeypatch.setattr(link, "KEEPALIVE", 1)
+    monkeypatch.setattr(connection, "KEEPALIVE", 1)
     with Proxy(broker.port) as proxy, Client(proxy.address):
         up, down = proxy.up, proxy.down
         wait_until(lambda: proxy.down > down)
@@ -359,7 +360,7 @@ def test_an_idle_link_sends_only_pings(broker, monkeypatch):
 
 
 def test_a_link_that_goes_silent_is_replaced(broker, monkeypatch):
-    monkeypatch.setattr(link, "KEEPALIVE", 1)
+    monkeypatch.setattr(connection, "KEEPALIVE", 1)
     with Proxy(broker.port) as proxy, Client(proxy.address) as client:
         proxy.flowing.clear()
         wait_until(lambda: proxy.connections == 2)
@@ -369,7 +370,7 @@ def test_a_link_that_goes_silent_is_replaced(broker, monkeypatch):
 
 def test_an_upload_that_outlasts_the_keepalive_is_not_interrupted(broker, monkeypatch):
     """The upload takes three keepalives, all of it in buffers that the sender cannot see into."""
-    monkeypatch.setattr(link, "KEEPALIVE", 1)
+    monkeypatch.setattr(connection, "KEEPALIVE", 1)
     with Proxy(broker.port, rate=5 * MAX_PAYLOAD) as proxy, Client(proxy.address) as client:
         for _ in range(15):
             client.publish("unheard", bytes(MAX_PAYLOAD))
@@ -378,8 +379,8 @@ def test_an_upload_that_outlasts_the_keepalive_is_not_interrupted(broker, monkey
 
 
 def test_a_stalled_link_holds_a_bounded_amount(broker, monkeypatch):
-    monkeypatch.setattr(link, "OUTBOX_BYTES", 2**20)
-    monkeypatch.setattr(link, "FLUSH", 0.1)
+    monkeypatch.setattr(connection, "OUTBOX_BYTES", 2**20)
+    monkeypatch.setattr(connection, "FLUSH", 0.1)
     with Proxy(broker.port) as proxy, Client(proxy.address) as client:
         proxy.flowing.clear()
         with traced_memory() as peak:

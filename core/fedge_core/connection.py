@@ -1,0 +1,227 @@
+"""One MQTT connection, driven through paho by the link's thread, with a bounded outbox that other threads fill."""
+
+import os
+import selectors
+import socket
+import ssl
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from paho.mqtt import client as paho
+from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.reasoncodes import ReasonCode
+
+from fedge_core.address import PASSWORD_VARIABLE, TLS_FILES, Address
+from fedge_core.diagnosis import Refused, rejection
+
+MAX_PAYLOAD = 64 * 1024
+OUTBOX_BYTES = 32 * 2**20
+PING_BYTES = 32 * 1024
+
+KEEPALIVE, FLUSH = 60, 2.0  # seconds
+
+_OVERSIZE = 3 * MAX_PAYLOAD  # a packet of this length has too long a payload, whatever its topic
+_PINGREQ, _DISCONNECT = b"\xc0\0", b"\xe0\0"
+
+
+class Outbox:
+    """A queue bounded in bytes, with a socket that turns readable when there is something to take."""
+
+    def __init__(self) -> None:
+        self.bell, self._button = socket.socketpair()
+        self._button.setblocking(False)
+        self._messages: deque[tuple[str, bytes]] = deque()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def put(self, topic: str, payload: bytes) -> None:
+        with self._lock:
+            if self._bytes + self._cost(payload) > OUTBOX_BYTES:
+                return
+            self._bytes += self._cost(payload)
+            self._messages.append((topic, payload))
+        self.wake()
+
+    def take(self) -> tuple[str, bytes] | None:
+        with self._lock:
+            if not self._messages:
+                return None
+            self._bytes -= self._cost(self._messages[0][1])
+            return self._messages.popleft()
+
+    def wake(self) -> None:
+        with self._lock, suppress(OSError):  # full means that it is ringing already; closed, that nobody listens
+            self._button.send(b"\0")
+
+    def close(self) -> None:
+        with self._lock:
+            self.bell.close()
+            self._button.close()
+
+    @staticmethod
+    def _cost(payload: bytes) -> int:
+        return len(payload) + 256  # the topic, and Python's own overhead
+
+
+class Connection(paho.Client):
+    """One connection, from first byte to last. Any failure is raised, and ends it.
+
+    paho's own loop is not used. It fails on descriptors over 1024, hides why a read failed, and gives up on a ping
+    that is merely waiting behind a slow upload. Here a ping follows every `PING_BYTES` sent, so a link that moves at
+    all keeps producing answers, however deep its buffers are, and only silence counts as death.
+    """
+
+    def __init__(self, address: Address, client_id: str, deliver: Callable[[paho.MQTTMessage], None]) -> None:
+        super().__init__(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            transport="websockets" if address.websocket else "tcp",
+            reconnect_on_failure=False,
+        )
+        self.on_message = lambda _client, _data, message: deliver(message)
+        self.outbox = Outbox()
+        self._address = address
+        self._selector = selectors.PollSelector()
+        self._failure: OSError = ConnectionError()
+        self._heard_at = monotonic()
+
+    def establish(self, topic: str, timeout: float) -> None:
+        address, deadline = self._address, monotonic() + timeout
+        if address.tls:
+            self.tls_set_context(_tls_context(address))
+        if address.user:
+            self.username_pw_set(address.user, address.password or os.environ.get(PASSWORD_VARIABLE) or None)
+        self.ws_set_options(address.path)
+        self.connect_timeout = timeout
+        answers: list[ReasonCode] = []
+        self.on_connect = lambda _client, _data, _flags, reason, _properties: answers.append(reason)
+        self.on_subscribe = lambda _client, _data, _id, reasons, _properties: answers.extend(reasons)
+        self._selector.register(self.outbox.bell, selectors.EVENT_READ)
+
+        def answer() -> ReasonCode:
+            while not answers:
+                if monotonic() >= deadline:
+                    raise TimeoutError
+                self._exchange(deadline)
+            return answers.pop()
+
+        self.connect(address.host, address.port, KEEPALIVE)
+        if (reason := answer()).is_failure:
+            raise rejection(reason, address)
+        self.subscribe(topic)
+        if answer().is_failure:
+            raise Refused(f"it denies the subscription to {topic}; check its access rules, and ?prefix= in its URL")
+
+    def serve(self, until: Callable[[], bool]) -> None:
+        pinged_at, unpinged, flush_by = monotonic(), 0, inf
+        while (now := monotonic()) < flush_by:
+            if flush_by == inf and until():
+                flush_by = now + FLUSH
+            dead_at = self._heard_at + 2 * KEEPALIVE
+            if now >= dead_at:
+                raise TimeoutError
+            if unpinged >= PING_BYTES or now >= pinged_at + KEEPALIVE:
+                self._send_raw(_PINGREQ)
+                pinged_at, unpinged = now, 0
+            wake_at = min(dead_at, pinged_at + KEEPALIVE, flush_by)
+            # paho's queue has no bound, so it is given one message at a time.
+            if not self.want_write():
+                if message := self.outbox.take():
+                    self.publish(*message)
+                    unpinged += len(message[0]) + len(message[1])
+                    wake_at = now
+                elif flush_by < inf:
+                    self._hang_up(flush_by)
+                    return
+            self._exchange(wake_at)
+
+    def close(self) -> None:
+        self._sock_close()
+        self._selector.close()
+        self.outbox.close()
+
+    def _hang_up(self, deadline: float) -> None:
+        """Let the broker close first. If we did, its next byte would reset the connection and lose our last ones."""
+        self._send_raw(_DISCONNECT)
+        with suppress(OSError):
+            while monotonic() < deadline:
+                self._exchange(deadline)
+
+    def _exchange(self, deadline: float) -> None:
+        """Wait, until `deadline` at most, for something to read or write, and do so."""
+        sock: Any = self.socket()
+        if sock is None:
+            raise self._failure
+        decrypted = self._address.tls and sock.pending()  # already read, so the descriptor will not show it
+        self._selector.register(sock, selectors.EVENT_READ | (selectors.EVENT_WRITE if self.want_write() else 0))
+        ready = {
+            key.fileobj: events for key, events in self._selector.select(0 if decrypted else deadline - monotonic())
+        }
+        self._selector.unregister(sock)
+        if self.outbox.bell in ready:
+            self.outbox.bell.recv(4096)
+        if decrypted or ready.get(sock, 0) & selectors.EVENT_READ:
+            self._heard_at = monotonic()
+            self.loop_read()
+        if self.want_write():
+            self.loop_write()
+
+    # What follows leans on paho's private methods, for want of public ones.
+
+    def _send_raw(self, packet: bytes) -> None:
+        self._packet_queue(0, packet, 0, 0)
+
+    def _create_socket_connection(self) -> socket.socket:
+        sock = super()._create_socket_connection()
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        # paho would hold a packet of 256 MB. Its tail is thrown away as it comes, or, since paho also buffers a whole
+        # WebSocket frame out of our reach, the connection is.
+        del self._in_packet["packet"][_OVERSIZE:]
+        if bufsize > _OVERSIZE and self._address.websocket:
+            raise ConnectionAbortedError
+        try:
+            return super()._sock_recv(min(bufsize, _OVERSIZE))
+        except ssl.SSLError as error:
+            self._failure = error
+            raise
+
+    def _sock_send(self, buf: bytes | bytearray) -> int:
+        try:
+            sent = super()._sock_send(buf)
+        except (ssl.SSLError, ConnectionError):
+            self._sock_recv(1)  # a broker that rejects our certificate has left an alert that says so
+            raise
+        if not sent:  # part of a WebSocket frame went out, and paho would forget the rest
+            raise BlockingIOError
+        return sent
+
+
+def _tls_context(address: Address) -> ssl.SSLContext:
+    for name in TLS_FILES:
+        if file := getattr(address, name):
+            try:
+                Path(file).open("rb").close()
+            except OSError as error:
+                raise Refused(f"cannot read {name}={file}: {error.strerror}") from None
+    try:
+        context = ssl.create_default_context(cafile=address.ca)
+    except ssl.SSLError:
+        raise Refused(f"ca={address.ca} holds no certificate in PEM format") from None
+    if address.cert:
+        try:
+            context.load_cert_chain(address.cert, address.key, password="")  # or OpenSSL would prompt for one
+        except ssl.SSLError:
+            raise Refused(
+                f"{address.cert} and {address.key or 'key='} must be a certificate and its own key, "
+                "in PEM format and with no passphrase"
+            ) from None
+    return context
