@@ -53,20 +53,14 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     wire = x.wire
     if reduced:
         kept = [x.size(block) for block in blocks if block[0] not in axes]
-        if (
-            op == "ReduceSum"
-            and x.dtype == FLOAT
-            and len(reduced) == 1
-            and x.size(blocks[-1]) >= LONG_ROW
-            and blocks[-1][0] not in axes
-        ):
+        source = x.blocks(*blocks)
+        if op != "ReduceSum":
+            wire = emit(op, [source], kept, axes=reduced, keepdims=0)
+        elif x.dtype == FLOAT and reduced == [len(blocks) - 2] and source.shape[-1] >= LONG_ROW:
             # The runtime adds up a few long rows several times faster as a product with ones.
-            source = x.blocks(*blocks)
             wire = emit("MatMul", [full([source.shape[-2]], 1, FLOAT).dense(), source], kept)
-        elif op == "ReduceSum":
-            wire = emit(op, [x.blocks(*blocks), integers(reduced)], kept, keepdims=0)
         else:
-            wire = emit(op, [x.blocks(*blocks)], kept, axes=reduced, keepdims=0)
+            wire = emit(op, [source, integers(reduced)], kept, keepdims=0)
     result = Value.of(wire, [1 if axis in axes else size for axis, size in enumerate(x.shape)], order)
     return result * x.size([axis for axis in axes if axis not in order]) if op == "ReduceSum" else result
 

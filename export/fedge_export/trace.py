@@ -37,13 +37,13 @@ DTYPES: dict[torch.dtype, DType] = {
 
 def trace(fn: Function, examples: Mapping[str, Tensor]) -> dict[str, Wire]:
     """The graph of `fn`, as its named outputs. Raises Unsupported with a whole sentence."""
-    tracer, layers = _Tracer(), Layers()
+    layers = Layers()
+    tracer = _Tracer(layers)
     inputs = {name: tensor.detach().clone() for name, tensor in examples.items()}
     try:
         for name, tensor in inputs.items():
             tracer.add_input(name, tensor)
         with layers.watching(), PoolFirst(), plain_kernels(tracer.is_traced), tracer, Noise(0, tracer.add_input):
-            tracer.locate = layers.current
             outputs = fn(inputs)
         return {OUTPUT_PREFIX + name: tracer.value(tensor).dense() for name, tensor in outputs.items()}
     except Unsupported as problem:
@@ -64,9 +64,9 @@ class _View:
 
 
 class _Tracer(Interceptor):
-    def __init__(self) -> None:
+    def __init__(self, layers: Layers) -> None:
         super().__init__()
-        self.locate: Callable[[], str] = str
+        self._layers = layers
         self.failed_in = ""
         # Tensors hash by identity, and being keys keeps them alive.
         self._values: dict[Tensor, Value] = {}
@@ -99,7 +99,7 @@ class _Tracer(Interceptor):
         try:
             return self._run(func, args, kwargs or {})
         except Unsupported:
-            self.failed_in = self.locate()  # Now, because autograd forgets its place as the error passes through.
+            self.failed_in = self._layers.current()  # Autograd forgets its place once the error has passed through.
             raise
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
