@@ -1,0 +1,56 @@
+"""What each coding saves and loses against the same recipe uncompressed, over paired seeds, in simulation.
+
+The default was chosen without CWRU, the non-IID split of MNIST, HAPT's held-out subjects or any run this long.
+"""
+
+from statistics import mean, stdev
+
+import report
+from trials import Trial, run_all
+
+FIXED = [{"compression": f"{bits}bit"} for bits in (8, 4, 2, 1)] + [{"compression": "4bit", "keep": 0.02}]
+# The fleet, its rounds, and the codings to try beside "none" and "auto".
+CASES = {
+    "hapt": ("hapt", 60, FIXED),
+    "cwru": ("cwru", 30, []),
+    "non-iid": ("mnist non-iid", 200, []),
+    "long": ("hapt", 500, []),
+}
+
+
+def main() -> None:
+    parser = report.parser(__doc__, "a folder that holds hapt/, cwru/ and mnist/")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--processes", type=int)
+    given = parser.parse_args()
+
+    rows = []
+    for fleet, rounds, others in map(CASES.get, given.cases):
+        exact = None
+        for wire in {"compression": "none"}, {"compression": "auto"}, *others:
+            settings = {"training": {"rounds": rounds}, "wire": wire}
+            outcomes = run_all(
+                (Trial(given.data, fleet, seed, settings) for seed in range(given.seeds)), given.processes
+            )
+            scores = [100 * outcome.accuracy for outcome in outcomes]
+            exact = exact or scores
+            gaps = [score - paired for score, paired in zip(scores, exact, strict=True)]
+            rows.append(
+                {
+                    "fleet": fleet,
+                    "rounds": rounds,
+                    "coding": ", keep ".join(map(str, wire.values())),
+                    "accuracy": mean(scores),
+                    "points_gained": mean(gaps),
+                    "standard_error": stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else None,
+                    "mb": mean(outcome.bytes for outcome in outcomes) / 1e6,
+                    "times_fewer_than_float32": mean(outcome.float32_bytes / outcome.bytes for outcome in outcomes),
+                    "by_seed": scores,
+                }
+            )
+    report.write("codings", rows, given.out)
+
+
+if __name__ == "__main__":
+    main()

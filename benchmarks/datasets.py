@@ -1,0 +1,48 @@
+"""Lays public data sets out as fleets, with a folder for each device, and gives the job for each.
+
+MNIST is by LeCun, Cortes and Burges; the bearing data is from Case Western Reserve University's Bearing Data Center.
+"""
+
+import gzip
+import wave
+from pathlib import Path
+
+import numpy as np
+
+IDX = "images-idx3", "labels-idx1"
+MNIST_JOB = {
+    "name": "mnist",
+    "data": {"kind": "arrays", "shape": [1, 28, 28], "classes": list(range(10))},
+    "model": {"name": "mlp"},
+    "training": {"devices_per_round": 10, "min_devices": 100, "batch_size": 10},
+}
+
+
+def mnist(source: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """`part` is "train" or "t10k"; `source` holds the four gzipped IDX files."""
+    images, labels = (gzip.decompress((source / f"{part}-{kind}-ubyte.gz").read_bytes()) for kind in IDX)
+    return np.frombuffer(images, np.uint8, offset=16).reshape(-1, 1, 28, 28), np.frombuffer(labels, np.uint8, offset=8)
+
+
+def mnist_fleet(source: Path, folder: Path, seed: int, *, iid: bool) -> None:
+    """100 devices of 600 digits. If not IID, each has two shards of the digits sorted by label (McMahan et al.)."""
+    (x, y), random = mnist(source, "train"), np.random.default_rng(seed)
+    order = random.permutation(len(y))
+    if not iid:
+        order = random.permutation(order[np.argsort(y[order], kind="stable")].reshape(200, -1))
+    for number, own in enumerate(order.reshape(100, -1)):
+        (folder / f"device{number:02}").mkdir(parents=True)
+        np.savez(folder / f"device{number:02}" / "digits.npz", x=x[own], y=y[own])
+
+
+def cwru_fleet(source: Path, folder: Path) -> dict:
+    """A device for each motor load, the last held out. Returns the job."""
+    for path in source.glob("*/*/drive_end.wav"):
+        with wave.open(str(path)) as recording:
+            values = np.frombuffer(recording.readframes(recording.getnframes()), "<i2")
+        load, fault = path.parts[-3:-1]
+        (folder / load).mkdir(parents=True, exist_ok=True)
+        np.savetxt(folder / load / f"{fault}.csv", values, f"%d,{fault}", header="drive_end,label", comments="")
+    faults = sorted(path.name for path in (source / "load0").iterdir())
+    data = {"channels": ["drive_end"], "classes": faults, "window": 256, "stride": 256}
+    return {"name": "cwru", "data": data, "evaluation": {"holdout": ["load3"]}}
