@@ -1,0 +1,139 @@
+"""Starts real fleets on loopback, fedge's and Flower's. Each stays connected after its last round, until it is left."""
+
+import json
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+import workload
+from environments import python_of
+from fedge import load_job
+from loopback import HOST, Mosquitto, Processes, Proxy, flower_variables, free_port
+
+HERE = Path(__file__).resolve().parent
+FLOWER_SIDE = HERE / "flower_side"
+FEDGE, LEGACY, MESSAGES = "fedge", "Flower, legacy gRPC", "Flower, Message API"
+
+
+@dataclass
+class Running:
+    processes: Processes
+    folder: Path
+    device: psutil.Process  # the first device, whose Python is the caller's choice
+    proxy: Proxy | None  # in front of the training devices, if bytes are counted
+    ends: Callable[[], list[float]]  # when each round so far ended, in seconds
+
+    def wait_for(self, round: int, every: float = 0.25) -> None:
+        self.processes.wait_until(lambda: len(self.ends()) >= round, every)
+
+    def durations(self) -> list[float]:
+        """Of each round but the first."""
+        return [end - start for start, end in pairwise(self.ends())]
+
+    def step_seconds(self) -> float:
+        """The first device's CPU time in training steps so far, if it is `timed`."""
+        return sum(_numbers(self.folder / "steps"))
+
+
+@contextmanager
+def fedge(
+    folder: Path,
+    data: Path,
+    names: Sequence[str],
+    settings: Sequence[str],
+    *,
+    first: str = "board",
+    count: bool = False,
+    timed: bool = False,
+) -> Iterator[Running]:
+    """Mosquitto, a coordinator with its fleet in `folder`, and agents. `first` is the first agent's environment."""
+    if not (program := shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")):
+        sys.exit("this benchmark needs Mosquitto; install the package mosquitto")
+    fleet, job = workload.new_fleet(folder), load_job(workload.JOB, settings)
+    fleet.submit(job)
+    with ExitStack() as stack:
+        broker = stack.enter_context(Mosquitto(program))
+        proxy = stack.enter_context(Proxy(broker.port)) if count else None
+        processes = stack.enter_context(Processes(folder))
+        tokens = [
+            fleet.enroll(name, broker=(broker if name in job.evaluation.holdout else proxy or broker).url)
+            for name in names
+        ]
+        coordinator = processes.start(sys.executable, "-m", "fedge", "coordinator", "--dir=.", "--broker", broker.url)
+        processes.wait_until(coordinator.net_connections)
+        agents = []
+        for name, token in zip(names, tokens, strict=True):
+            command = [python_of("board" if agents else first), "-m", "fedge", "agent"]
+            variables = {}
+            if timed and not agents:
+                variables = {"PYTHONPATH": str(HERE / "fedge_side" / "timer"), "STEP_TIMES": str(folder / "steps")}
+            arguments = "--join", token, "--data", data / name, "--dir", name
+            agents.append(processes.start(*command, *arguments, variables=variables))
+
+        def ends() -> list[float]:
+            if (status := fleet.runs()[-1]).state == "failed":
+                raise RuntimeError(f"fedge's run failed: {status.detail}")
+            return [entry.seconds for entry in fleet.history() if entry.kind == "train"]
+
+        yield Running(processes, folder, agents[0], proxy, ends)
+
+
+@contextmanager
+def flower(
+    path: str,
+    job: Path,
+    cohorts: Sequence[Sequence[str]],
+    *,
+    first: str = "flower",
+    count: bool = False,
+    timed: bool = False,
+) -> Iterator[Running]:
+    """Flower on the `job` that `workload.export` wrote. On the Message API, every cohort must be the whole fleet."""
+    folder, port = Path(tempfile.mkdtemp(dir=job.parent)), free_port()
+    names = sorted({name for cohort in cohorts for name in cohort})
+    (folder / "cohorts.json").write_text(json.dumps(cohorts))
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy(port)) if count else None
+        processes = stack.enter_context(Processes(folder))
+        address = f"{HOST}:{proxy.port if proxy else port}"
+
+        def start(environment: str, program: str, *arguments: object, home: str = "home") -> psutil.Popen:
+            python = python_of(environment)
+            variables = flower_variables(python, folder / home) | {"JOB": str(job), "RUN": str(folder)}
+            variables |= {"STEP_TIMES": str(folder / "steps")} if timed else {}
+            return processes.start(python.with_name(program), *arguments, variables=variables)
+
+        if path == LEGACY:
+            start("flower", "python", FLOWER_SIDE / "legacy_server.py", f"{HOST}:{port}")
+            processes.wait_until(lambda: _listening(port))
+            devices = [start(first, "python", FLOWER_SIDE / "legacy_client.py", address, *names)]
+        else:
+            start("flower", "flower-superlink", "--insecure", "--host", HOST, "--port", port)
+            processes.wait_until(lambda: _listening(port))
+            devices = []
+            for name in names:
+                options = "--superlink", address, "--port", free_port(), "--node-config", f'name="{name}"'
+                environment = "flower" if devices else first
+                devices.append(start(environment, "flower-supernode", "--insecure", *options, home=name))
+            (folder / "home").mkdir(exist_ok=True)
+            link = f'[superlink]\ndefault = "here"\n[superlink.here]\naddress = "{HOST}:{port}"\ninsecure = true\n'
+            (folder / "home" / "config.toml").write_text(link)
+            start("flower", "flwr", "run", FLOWER_SIDE, "here")
+        yield Running(processes, folder, devices[0], proxy, lambda: _numbers(folder / "rounds"))
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex((HOST, port))
+
+
+def _numbers(file: Path) -> list[float]:
+    return [float(line) for line in file.read_text().split()] if file.exists() else []

@@ -1,0 +1,105 @@
+"""What a device needs: disk, memory and idle CPU, against Flower; and how long fedge's quick commands take.
+
+    python benchmarks/footprint.py --data FOLDER [--tables device,commands] [--rounds N] [--idle 30] [--out FILE]
+
+The measured device holds HAPT's median training subject, in an environment that no other process uses. fedge runs the
+HAPT job cut down to three devices, one a round, so the device sits out two rounds in three as it does in the full
+fleet. Flower's device keeps nothing between rounds, and is alone in its fleet. Memory is the peak PSS of all the
+device's processes, sampled from their start to the last round. Idle CPU is measured after that, still connected.
+"""
+
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import environments
+import fleets
+import loopback
+import report
+import usage
+import workload
+from fedge import load_job
+from report import Row
+
+MESSAGE_ROUNDS = 3
+SETTLE = 3.0  # seconds for the job's last messages, before the device counts as idle
+REPEATS = 15
+
+
+def measure(name: str, environment: str, running: fleets.Running, rounds: int, idle: float) -> Row:
+    samples = []
+
+    def sample_until(condition) -> None:
+        running.processes.wait_until(lambda: samples.append(usage.memory_mib(running.device)) or condition(), 0.005)
+
+    sample_until(lambda: len(running.ends()) >= rounds)
+    settled = time.monotonic() + SETTLE
+    sample_until(lambda: time.monotonic() > settled)
+    cpu, start = usage.cpu_seconds(running.device), time.monotonic()
+    running.processes.wait_until(lambda: time.monotonic() > start + idle, 1)
+    return {
+        "contender": name,
+        "installed_mib": environments.installed_bytes(environments.python_of(environment)) / 2**20,
+        "peak_memory_mib": max(samples),
+        "idle_memory_mib": usage.memory_mib(running.device),
+        "idle_cpu_percent": 100 * (usage.cpu_seconds(running.device) - cpu) / (time.monotonic() - start),
+        "sampling": {"rounds": rounds, "memory_samples": len(samples), "idle_s": idle},
+    }
+
+
+def device_rows(folder: Path, data: Path, settings: list[str], idle: float) -> list[Row]:
+    names, rounds = workload.typical(data, 3), load_job(workload.JOB, settings).training.rounds
+    small = settings + workload.cut_down(3, 1)
+    with fleets.fedge(folder / "fleet", data, names, small, first="board-alone") as running:
+        rows = [measure(fleets.FEDGE, "board-alone", running, rounds, idle)]
+    job = workload.export(folder / "job", data, settings)
+    for path, length in (fleets.LEGACY, -(-rounds // 3)), (fleets.MESSAGES, MESSAGE_ROUNDS):
+        with fleets.flower(path, job, [names[:1]] * length, first="flower-alone") as running:
+            rows.append(measure(path, "flower-alone", running, length, idle))
+    for row in rows:
+        row["disk_times_fedge"] = row["installed_mib"] / rows[0]["installed_mib"]
+        row["memory_times_fedge"] = row["peak_memory_mib"] / rows[0]["peak_memory_mib"]
+    return rows
+
+
+def command_rows(folder: Path, data: Path, settings: list[str]) -> list[Row]:
+    """Wall time from start to exit, as installed from the wheel, on a fleet of 30 devices that has done the job."""
+    simulated = workload.new_fleet(folder / "simulated")
+    simulated.simulate(load_job(workload.JOB, settings), data)
+    commands = {
+        "fedge --help": lambda _: ["--help"],
+        "fedge status": lambda _: ["status", "--dir", simulated.dir],
+        "fedge enroll": lambda number: ["enroll", f"device{number}", "--dir", folder / "enrolled"],
+    }
+    rows, program = [], environments.python_of("board").with_name("fedge")
+    for name, arguments in commands.items():
+        times = []
+        for number in range(REPEATS):
+            start = time.perf_counter()
+            subprocess.run([program, *arguments(number)], check=True, capture_output=True)
+            times.append(time.perf_counter() - start)
+        rows.append({"command": name, "median_s": statistics.median(times), "slowest_s": max(times)})
+    return rows
+
+
+def main() -> None:
+    parser = report.parser(__doc__, workload.DATA)
+    parser.add_argument("--tables", default="device,commands")
+    parser.add_argument("--rounds", type=int, help="in place of the job's, for a quick trial")
+    parser.add_argument("--idle", type=float, default=30, help="seconds; fedge's heartbeat comes every 30")
+    arguments = parser.parse_args()
+    loopback.isolate("board", "board-alone", "flower", "flower-alone")
+
+    rows, settings = [], [f"training.rounds={arguments.rounds}"] if arguments.rounds else []
+    with tempfile.TemporaryDirectory() as folder:
+        if "device" in arguments.tables:
+            rows += device_rows(Path(folder), arguments.data, settings, arguments.idle)
+        if "commands" in arguments.tables:
+            rows += command_rows(Path(folder), arguments.data, settings)
+    report.write("footprint", rows, arguments.out, peer=environments.FLOWER, settings=settings)
+
+
+if __name__ == "__main__":
+    main()
