@@ -115,16 +115,14 @@ class Runner:
         state: dict[str, Any] = tensors.zeros(program.tensors((LOCAL, KEPT))) | given
         state |= {START + name: value for name, value in given.items()}
         state |= {HYPER + name: np.array(value, np.float32) for name, value in task.hyper.items()}
-        for number, stage in enumerate(plan.stages):
-            key = task.seed, work.device, task.round, number
+        order, noise = (generator(purpose, task.seed, work.device, task.round) for purpose in ("order", "noise"))
+        for stage in plan.stages:
             if stage.over is None:
                 fold = iter([Tensors()])
             elif stage.trains:
-                order = generator("order", *key)
                 fold = batches.shuffled(getattr(data, stage.over), training.batch_size, training.epochs, order)
             else:
                 fold = batches.in_order(getattr(data, stage.over), training.batch_size)
-            noise = generator("noise", *key)
             for batch in fold:
                 state.update(batch)
                 state.update(self._engine.run(stage.graph, state, noise))

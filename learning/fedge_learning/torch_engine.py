@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from fedge_core.errors import FedgeError
 from fedge_core.plan import Program
@@ -33,6 +34,9 @@ class TorchEngine:
             raise FedgeError(f"the board's {source.path.name} is not the job's {file}: their SHA-256 differ")
         network = Network(program.job, source if program.source else None)
         network.module.to(self._device)
+        for layer in network.module.modules() if self._device.type == "cpu" else ():
+            if isinstance(layer, _NormBase):
+                layer.register_forward_hook(_contiguous_gradient)
         plans = routines(network, program.job).values()
         self._functions = {name: function for routine in plans for name, function in routine.functions.items()}
 
@@ -45,6 +49,12 @@ class TorchEngine:
 
     def fetch(self, tensor: Any) -> Array:
         return np.asarray(tensor.cpu() if isinstance(tensor, Tensor) else tensor)
+
+
+def _contiguous_gradient(layer: object, inputs: object, output: Tensor) -> None:
+    """On the CPU, torch 2.13 gets batch norm's gradient wrong for one sample whose incoming one is channels-last."""
+    if output.requires_grad and output.is_contiguous():
+        output.register_hook(Tensor.contiguous)
 
 
 class _AsTorch(Mapping[str, Tensor]):

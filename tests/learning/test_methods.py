@@ -36,7 +36,7 @@ class Reference:
 
     def gradients(self, module, name, round):
         x, y = self.data[name]
-        order = generator("order", self.job.seed, name, round, 1).permutation(len(y))
+        order = generator("order", self.job.seed, name, round).permutation(len(y))
         for batch in np.resize(order, (-(-len(y) // 16), 16)):
             found = torch.autograd.grad(cross_entropy(module(x[batch]), y[batch]), list(module.parameters()))
             yield parameters_to_vector(found)

@@ -6,10 +6,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import toys
 from fedge import FedgeError, Fleet
+from fedge_core.job import Wire
 from fedge_learning.models import Source, build
 from fedge_learning.torch_engine import TorchEngine
 
@@ -146,3 +148,23 @@ def test_an_earlier_run_cannot_smuggle_in_a_held_out_domain_or_another_meaning(t
         toys.run(tmp_path, waves, toys.job(model=onward, data={"channels": ["b", "a"]}))
     reordered = toys.run(tmp_path, waves, toys.job(model=onward, data={"classes": toys.CLASSES[::-1]}))
     assert "its last layer is not used" in reordered.notes[0]
+
+
+def test_both_engines_agree_where_torchs_own_batch_norm_gradient_is_wrong(own, tmp_path, waves):
+    text = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)), nn.Linear(48, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x.reshape(-1, 2, 4, 4)).flatten(2).transpose(1, 2).flatten(1))
+"""
+    job = own(text, training={"batch_size": 1, "rounds": 1, "lr": 0.001})
+    job = replace(job, wire=Wire(compression="none"))
+    toys.run(tmp_path / "onnx", waves, job)
+    toys.run(tmp_path / "torch", waves, job, lambda: TorchEngine(Source.read(tmp_path / "net.py")))
+    compiled, eager = (toys.model(tmp_path / name)["model/body.0.weight"] for name in ("onnx", "torch"))
+    np.testing.assert_allclose(eager, compiled, atol=1e-5)
