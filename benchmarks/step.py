@@ -29,8 +29,8 @@ from fedge_core.job import Data, Job, Model, Training
 from fedge_core.packing import compress
 from fedge_core.runtime import onnxruntime, open_session
 from fedge_export.compiler import compile_function
-from fedge_learning.models import Source
 from fedge_learning.network import Function, Network
+from fedge_learning.source import Source
 from fedge_learning.step import optimizer_state, training_step
 
 LR, MOMENTUM = 0.001, 0.9

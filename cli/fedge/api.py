@@ -42,6 +42,8 @@ class Fleet:
         job = _loaded(job)
         with Store(self.dir, create=True) as store:
             enrolment.require_kind(store, simulated=False)
+            if not store.devices():
+                log.warning("no device is enrolled in %s yet", self.dir)
             return submission.submit(store, job, again=again)
 
     def stop(self, run: int | None = None) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedge_coordinator.status import Status
+from fedge_core.errors import listed
 
 MOST_ROWS = 50
 
@@ -44,8 +45,17 @@ def summary(status: Status) -> list[str]:
         lines += [f"            worst of {len(domains)} domains: {worst}, {domains[worst]['accuracy']:.2%}"] * (
             len(domains) > 1
         )
+    if (
+        status.state == "done"
+        and status.validation
+        and status.validation["accuracy"] < status.validation["majority"] + 0.02
+    ):
+        lines.append("warning     this is no better than always answering the commonest class; try a lower training.lr")
+    trainers = [device for device in status.devices if not device.holdout and device.state != "revoked"]
+    if status.round and (idle := [device.name for device in trainers if not device.updates]):
+        lines.append(f"trained on  {len(trainers) - len(idle)} of {len(trainers)} devices; not on {listed(idle)}")
     if status.holdout_missing:
-        lines.append(f"not scored  {', '.join(status.holdout_missing)}")
+        lines.append(f"not scored  {listed(status.holdout_missing)}")
     traffic = f"traffic     {size(status.bytes_up)} up, {size(status.bytes_down)} down"
     if status.bytes_float32 > 2 * (total := status.bytes_up + status.bytes_down):
         traffic += f"; {status.bytes_float32 / total:.0f} times less than float32's {size(status.bytes_float32)}"

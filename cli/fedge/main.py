@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 from msgspec import json
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from fedge import api, display
 from fedge_coordinator.status import Status
@@ -41,6 +41,21 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 class Engine(str, Enum):
     onnx = "onnx"
     torch = "torch"
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("fedge"))
+        raise Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def watching() -> Iterator[Watcher]:
     live = sys.stderr.isatty()
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, disable=not live)
     task = bar.add_task("", visible=False)
     number, detail = 0, ""
@@ -32,7 +32,7 @@ def watching() -> Iterator[Watcher]:
             log.info(detail)
         for entry in entries:
             if live and entry.kind == "train":
-                bar.update(task, completed=state.round, description=_line(entry, state))
+                bar.update(task, completed=state.round, description=_brief(state))
             elif entry.kind != "survey":
                 log.info(_line(entry, state))
         bar.update(task, visible=state.state == "running")
@@ -51,6 +51,11 @@ def _settings(state: RunState) -> str:
         f"{training.method or 'default'} method, {training.rounds} rounds of {training.devices_per_round or 'all'} "
         f"devices, {training.schedule} schedule, compression {job.wire.compression}"
     )
+
+
+def _brief(state: RunState) -> str:
+    validation = f"validation {state.validation.metrics['accuracy']:.1%}, " if state.validation else ""
+    return validation + display.size(state.bytes_up + state.bytes_down)
 
 
 def _line(entry: Entry, state: RunState) -> str:

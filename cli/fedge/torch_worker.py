@@ -24,7 +24,7 @@ def main() -> None:
     import torch
 
     from fedge_agent import worker
-    from fedge_learning.models import Source
+    from fedge_learning.source import Source
     from fedge_learning.torch_engine import TorchEngine
 
     settings = worker.settings()

@@ -174,14 +174,14 @@ class Coordinator:
             run.heard(self._devices[name], peer.hello.boot, now)
 
         match message:
-            case Hello(working=working) if not (run and run.expects(name, working)):
+            case Hello(serial=serial, working=working) if not (working and run and run.expects(name, serial)):
                 if run and name in run.waiting:
                     self._assign(run, name, now)
-                elif working is not None:
-                    self._send(name, Cancel(working))
+                elif working:
+                    self._send(name, Cancel(serial))
             case Result(serial) if run and run.expects(name, serial) and len(arrival.attached) == 1:
                 program, model = run.held()
-                peer.hello = replace(peer.hello, program=program, model=model)
+                peer.hello = replace(peer.hello, program=program, model=model, serial=serial)
                 run.accept(name, message, arrival.attached[0])
                 self._release(name)
             case Failure(serial) if run and run.expects(name, serial):
@@ -214,7 +214,7 @@ class Coordinator:
         peer = self._peers[name]
         assert peer.hello
         peer.poll_at = now + peer.poll_wait
-        self._send(name, *run.task(name, peer.hello.program, peer.hello.model))
+        self._send(name, *run.task(name, peer.hello))
 
     def _release(self, name: str) -> None:
         self._asked.discard(name)

@@ -1,5 +1,6 @@
 """Builds what a new run starts with: its first model, and the compiled program for its devices."""
 
+import secrets
 from hashlib import sha256
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fedge_coordinator.lineage import patch_name, stored_model
 from fedge_coordinator.records import RunState
-from fedge_coordinator.store import Store
+from fedge_coordinator.store import IMPORT, Store
 from fedge_core import tensors
 from fedge_core.codec import encode_pieces
 from fedge_core.errors import JobError
@@ -19,10 +20,9 @@ from fedge_core.plan import GLOBAL, HYPER, START, Plan, PlanName, Program, pack_
 from fedge_export.compiler import compile_function
 from fedge_learning.learner import JobLearner, routines
 from fedge_learning.methods import settled
-from fedge_learning.models import Source
 from fedge_learning.network import MEAN, MODEL, STD, Network
 from fedge_learning.routine import Routine
-from fedge_learning.seeding import SeededDraws
+from fedge_learning.source import Source, importing
 from fedge_learning.weights import matching, read_weights
 
 MAX_MODEL = 900 << 20  # bytes; SQLite holds a blob of up to a gigabyte
@@ -34,10 +34,17 @@ def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[
     if job.training.batch_size * torch.Size(job.data.sample_shape).numel() > MAX_BATCH_VALUES:
         raise JobError(f"a batch would hold more than {MAX_BATCH_VALUES} values; lower training.batch_size")
     source = Source.read(Path(job.model.file)) if job.model.file else None
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(job.seed)
-        with SeededDraws(job.seed) as draws:
-            network = Network(job, source)
+    with importing(source):
+        state, blobs = _prepare(asked, job, source, earlier, cache)
+    if source:
+        blobs |= {"source": source.text} | {IMPORT + name: text for name, text in source.imports.items()}
+    return state, blobs
+
+
+def _prepare(
+    asked: Job, job: Job, source: Source | None, earlier: tuple[Path, int] | None, cache: Path
+) -> tuple[RunState, dict[str, bytes]]:
+    network = Network(job, source)
     plans = routines(network, job)
     everything = sum(plans.values(), Routine())
     values = network.tensors() | everything.tensors
@@ -47,16 +54,16 @@ def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[
         for key in Training.__struct_fields__
         if getattr(asked.training, key) not in (getattr(job.training, key), getattr(Training(), key))
     ]
-    inherited: tuple[str, ...] = ()
+    taught: set[str] = set()
     if earlier:
-        found, mismatches, inherited = _from_run(network, job, *earlier)
+        found, mismatches, taught = _from_run(network, job, *earlier)
     else:
         found, mismatches = matching(network, read_weights(Path(job.model.weights))) if job.model.weights else ({}, [])
     values |= found
 
     arrays = {name: value.numpy() for name, value in values.items()}
     graphs = _compile(job, source, everything, values, cache) if job.model.engine == "onnx" else {}
-    program = _program(job, source, plans, everything, arrays, graphs)
+    program = _program(job, source, network.behaviour(), plans, everything, arrays, graphs)
     layout = program.tensors(GLOBAL)
     if len(model := tensors.to_bytes(arrays, layout)) > MAX_MODEL:
         raise JobError(f"the model takes {len(model) >> 20} MiB, and the limit is {MAX_MODEL >> 20}")
@@ -65,18 +72,16 @@ def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[
         parameters=sum(parameter.numel() for parameter in network.module.parameters()),
         normalizes=job.data.normalize and MEAN not in found,
         notes=(*notes, *mismatches),
-        inherited=inherited,
+        taught=taught,
+        series=secrets.randbits(32),
         model=sha256(model).digest(),
         chain=[None],
     )
-    first = encode_pieces({name: draws.piece(arrays[name]) for name in layout}, layout)
-    blobs = {"program": pack_program(program), "model": model, patch_name(0): first}
-    return state, blobs | ({"source": source.text} if source else {})
+    first = encode_pieces({name: network.draws.piece(arrays[name]) for name in layout}, layout)
+    return state, {"program": pack_program(program), "model": model, patch_name(0): first}
 
 
-def _from_run(
-    network: Network, job: Job, folder: Path, number: int
-) -> tuple[dict[str, Tensor], list[str], tuple[str, ...]]:
+def _from_run(network: Network, job: Job, folder: Path, number: int) -> tuple[dict[str, Tensor], list[str], set[str]]:
     """An earlier run's model with its normalization, what does not match, and the domains that trained it."""
     with Store(folder) as store, store.transaction(writes=False):
         state, blobs = store.run(number).state, store.blobs(number)
@@ -86,8 +91,8 @@ def _from_run(
         raise JobError(
             f"model.weights: run {number} had other channels, or another order: {list(old.channels or old.shape)}"
         )
-    trained = {*state.inherited, *(member.domain for member in state.members.values() if member.updates)}
-    if seen := sorted(trained.intersection(job.evaluation.holdout)):
+    grouped = (name for domain in job.evaluation.holdout for name in job.simulation.domains.get(domain, ()))
+    if seen := sorted(state.taught & {*job.evaluation.holdout, *grouped}):
         raise JobError(f"model.weights: run {number} trained on {', '.join(seen)}, which this job holds out")
 
     model = stored_model(state, unpack_program(blobs["program"]), blobs)
@@ -101,7 +106,7 @@ def _from_run(
     found, mismatches = matching(network, weights)
     shape = network.tensors()[MEAN].shape
     found |= {name: torch.tensor(model[name]).reshape(shape) for name in (MEAN, STD)}
-    return found, notes + mismatches, tuple(sorted(trained))
+    return found, notes + mismatches, state.taught
 
 
 def _compile(
@@ -127,6 +132,7 @@ def _compile(
 def _program(
     job: Job,
     source: Source | None,
+    behaviour: tuple[float, ...],
     plans: dict[PlanName, Routine],
     everything: Routine,
     arrays: tensors.Tensors,
@@ -142,6 +148,7 @@ def _program(
     return Program(
         job=told,
         source=source.sha256 if source else None,
+        behaviour=behaviour,
         layout=tensors.layout_of(arrays),
         plans={name: Plan(routine.stages, routine.uploads) for name, routine in plans.items()},
         downlink=everything.downlink,

@@ -71,7 +71,8 @@ class RunState(Struct, kw_only=True):
     parameters: int
     normalizes: bool
     notes: tuple[str, ...] = ()
-    inherited: tuple[str, ...] = ()  # domains that trained the run whose model this one starts from
+    taught: set[str] = field(default_factory=set)  # devices and domains whose data shaped the model, in any run
+    series: int  # random: a restored backup can give a number to a second run, but not this
     state: State = "waiting"
     detail: str = ""
     round: int = 0  # rounds finished
@@ -85,6 +86,10 @@ class RunState(Struct, kw_only=True):
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0.0
+
+    @property
+    def started(self) -> bool:
+        return self.phase.kind != "survey" or bool(self.phase.serial)
 
     @property
     def finished(self) -> bool:

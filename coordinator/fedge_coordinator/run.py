@@ -14,14 +14,14 @@ from fedge_coordinator import schedule
 from fedge_coordinator.aggregate import Aggregate
 from fedge_coordinator.lineage import Blobs, Lineage
 from fedge_coordinator.records import Device, Entry, Member, RunState, Score
-from fedge_core.errors import FedgeError, PeerError
+from fedge_core.errors import FedgeError, PeerError, listed
 from fedge_core.learner import Learner, Tally
-from fedge_core.messages import Failure, Result, Task
+from fedge_core.messages import Failure, Hello, Result, Task
 from fedge_core.plan import PlanName, Split, unpack_program
 
 log = logging.getLogger(__name__)
 
-GATHERING = 10.0  # seconds after the latest arrival that a run waits, before it starts, for other enrolled devices
+NOTICE = 10.0  # seconds into a phase after which offline devices are named
 
 
 @dataclass
@@ -60,11 +60,13 @@ class Run:
         if member.boot != boot:
             member.boot, member.problem = boot, ""
         member.domain, member.away = device.domain, False
+        if device.domain in self.state.job.evaluation.holdout and device.name in self.state.taught:
+            member.problem = "it cannot be held out, because its data has shaped this model"
+            self._leave_out(device.name, member.problem)
 
     def lost(self, name: str) -> None:
         """A device fell silent or said goodbye. `sync` still holds its place until the deadline."""
-        started = self.state.phase.serial or self.state.phase.kind != "survey"
-        if name not in self.state.members or (started and self.state.job.training.schedule == "sync"):
+        if name not in self.state.members or (self.state.started and self.state.job.training.schedule == "sync"):
             return
         self.state.members[name].away = True
         if not schedule.is_last(self.state) or self.state.phase.cohort.get(name) != "test":
@@ -75,13 +77,15 @@ class Run:
             member.problem = "revoked"
         self._leave_out(name, "revoked")
 
-    def task(self, name: str, program: bytes | None, model: bytes | None) -> tuple[Task, list[bytes]]:
-        """The task for a waiting device that holds this program and model, with whatever it lacks."""
+    def task(self, name: str, hello: Hello) -> tuple[Task, list[bytes]]:
+        """The task for a waiting device, with whatever its hello says that it lacks."""
         state, phase = self.state, self.state.phase
-        base, patches = self._lineage.catch_up(model)
+        base, patches = self._lineage.catch_up(hello.model)
         task = Task(
             serial=phase.serial,
+            instead_of=hello.serial if hello.serial > phase.serial else None,
             run=state.number,
+            series=state.series,
             round=phase.round,
             plan=phase.cohort[name],
             seed=state.job.seed,
@@ -91,7 +95,7 @@ class Run:
             base=base,
             model=state.model,
         )
-        return task, [b"" if program == self._digest else self._packed, *patches]
+        return task, [b"" if hello.program == self._digest else self._packed, *patches]
 
     def limit(self, name: str) -> int:
         """The most bytes that a device may send now."""
@@ -101,7 +105,7 @@ class Run:
         """The program and model that a device holds once it has answered the open phase."""
         return self._digest, self.state.model
 
-    def expects(self, name: str, serial: int | None) -> bool:
+    def expects(self, name: str, serial: int) -> bool:
         return name in self.waiting and name in self.state.members and serial == self.state.phase.serial
 
     def accept(self, name: str, result: Result, uploads: bytes) -> None:
@@ -141,9 +145,9 @@ class Run:
         except FedgeError as error:
             state.state, state.detail, state.phase.cohort = "failed", str(error), {}
         if state.phase.cohort:
-            absent = sorted(self.waiting.difference(online)) if now - self._opened > GATHERING else []
+            absent = sorted(self.waiting.difference(online)) if now - self._opened > NOTICE else []
             state.state = "running"
-            state.detail = f"waiting for {_listed(absent)}, offline, until the deadline" if absent else ""
+            state.detail = f"waiting for {listed(absent)}, offline, until the deadline" if absent else ""
         changed = checkpoint.entries or before != (state.state, state.detail, state.phase.serial)
         return checkpoint if changed else None
 
@@ -153,23 +157,20 @@ class Run:
             self._left_out[name] = reason
 
     def _is_over(self, now: float, online: Collection[str]) -> bool:
-        # If nobody has answered by the deadline, asking again would only make those still at work start over.
-        late = now - self._opened >= self.state.job.training.deadline
-        return not self.waiting or (late and (bool(self._answers) or self.waiting.isdisjoint(online)))
+        if now - self._opened < self.state.job.training.deadline:
+            return not self.waiting
+        # If nobody has answered a plan by then, asking again would only make those still at work start over.
+        plans = self.state.phase.cohort
+        return {plans[name] for name in self.waiting if name in online} <= {plans[name] for name in self._answers}
 
     def _open(self, now: float, devices: Mapping[str, Device], online: Collection[str]) -> None:
         state = self.state
-        if state.phase.kind == "survey" and not state.phase.serial:
-            obstacle = schedule.obstacle(state.job, devices, online)
-            absent = sum(not device.revoked for device in devices.values()) - len(online)
-            training = state.job.training
-            # To be reproducible, `sync` must not start with whoever happens to be quick.
-            patience = training.deadline if training.schedule == "sync" and not training.min_devices else GATHERING
-            if not obstacle and absent and now - self._arrival < patience:
-                obstacle = f"waiting up to {patience:g} s for the other enrolled devices"
-            if obstacle:
-                state.state, state.detail = "waiting", obstacle
-                return
+        obstacle, patience = schedule.obstacle(state, devices, online)
+        if not obstacle:
+            self._arrival = now
+        elif now - self._arrival < patience:
+            state.state, state.detail = "waiting", obstacle
+            return
         if not (cohort := schedule.choose(state, devices)):
             if not schedule.trainers(state):
                 problems = {name: member.problem for name, member in state.members.items() if member.problem}
@@ -210,12 +211,19 @@ class Run:
             aggregate, lineage = self._aggregates[plan, None], self._lineage
             count = len(schedule.trainers(state))
             tally = Tally(aggregate.totals(), aggregate.plan.uploads, lineage.model, lineage.memory, count)
-            checkpoint.blobs = lineage.advance(self._learner.propose(plan, tally))
+            proposal = self._learner.propose(plan, tally)
+            checkpoint.blobs = lineage.advance(proposal)
+            state.notes += proposal.notes
+            for note in proposal.notes:
+                log.warning(note)
         self._credit()
         checkpoint.entries.append(self._record(devices))
         self._aggregates = {}
         if upcoming := schedule.following(phase, state.job):
             state.phase = upcoming
+        elif state.holdout and not state.holdout.metrics:
+            why = _first({name: self._left_out.get(name) or members[name].problem for name in state.holdout.missing})
+            raise FedgeError(f"the model is trained, but no held-out domain could be scored; {why}")
         else:
             state.state, state.detail = "done", ""
             checkpoint.blobs |= {"memory": None, "residuals": None}
@@ -225,6 +233,8 @@ class Run:
         for name, result in self._answers.items():
             member = self.state.members[name]
             member.samples = result.samples.get("train") or result.samples.get("all") or member.samples
+            if phase.kind != "score":
+                self.state.taught |= {name, member.domain}
             if phase.kind == "train":
                 member.counted, member.updates = phase.serial, member.updates + 1
             elif member.notes != (notes := tuple(map(_printable, result.notes))):
@@ -274,10 +284,6 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _listed(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
 def _first(reasons: Mapping[str, str]) -> str:
     name = min(reasons)
-    return f"{name} says: {reasons[name]}"
+    return f"{name}: {reasons[name]}"

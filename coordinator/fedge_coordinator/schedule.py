@@ -6,11 +6,14 @@ survey, score, train 1, train 2, ... (score every `evaluation.every` rounds) ...
 from collections.abc import Collection, Mapping
 from hashlib import sha256
 from heapq import nsmallest
+from math import inf
 
 from fedge_coordinator.records import Device, Phase, RunState
-from fedge_core.errors import nearest
+from fedge_core.errors import listed, nearest
 from fedge_core.job import Job
 from fedge_core.plan import PlanName
+
+GATHERING = 10.0  # seconds after the latest arrival that a run gives the other enrolled devices
 
 
 def following(phase: Phase, job: Job) -> Phase | None:
@@ -34,17 +37,38 @@ def held_out(job: Job, devices: Mapping[str, Device]) -> list[str]:
     return [name for name, device in devices.items() if device.domain in job.evaluation.holdout and not device.revoked]
 
 
-def obstacle(job: Job, devices: Mapping[str, Device], online: Collection[str]) -> str:
-    """What keeps a run from starting, if anything."""
-    domains = {device.domain for device in devices.values() if not device.revoked}
+def obstacle(state: RunState, devices: Mapping[str, Device], online: Collection[str]) -> tuple[str, float]:
+    """What the current phase should wait for before it opens, if anything, and for how many seconds at most."""
+    training, holdout = state.job.training, state.job.evaluation.holdout
+    if state.phase.kind == "train":
+        # Rounds with a few devices are quick, and would use the run up on their data while the rest are cut off.
+        able = trainers(state)
+        present = sum(not state.members[name].away for name in able)
+        if 2 * present < min(training.devices_per_round or len(able), len(able)):
+            return (
+                f"waiting until the deadline for devices to come back: {present} of {len(able)} are here",
+                training.deadline,
+            )
+    if state.started:
+        return "", 0
+
+    enrolled = [device for device in devices.values() if not device.revoked]
+    domains = {device.domain for device in enrolled}
     # A misspelt name here would let the domain that was meant train.
-    if unknown := [domain for domain in job.evaluation.holdout if domain not in domains]:
-        others = sorted(domains.difference(job.evaluation.holdout))
+    if unknown := [domain for domain in holdout if domain not in domains]:
+        others = sorted(domains.difference(holdout))
         hint = f" (if it is misspelt, {nearest(unknown[0], others)})" if others else ""
-        return f'waiting for a device to be enrolled in the held-out domain "{unknown[0]}"{hint}'
-    ready = sum(devices[name].domain not in job.evaluation.holdout for name in online)
-    needed = job.training.devices_needed
-    return f"waiting for training devices: {ready} of {needed} are online" if ready < needed else ""
+        return f'waiting for a device to be enrolled in the held-out domain "{unknown[0]}"{hint}', inf
+    if (ready := sum(devices[name].domain not in holdout for name in online)) < training.devices_needed:
+        return f"waiting for training devices: {ready} of {training.devices_needed} are online", inf
+    absent = [device for device in enrolled if device.name not in online]
+    # One that has never joined is being set up. And `sync` must not start with whoever happens to be quick.
+    expected = any(
+        device.domain not in holdout and (not device.key or training.schedule == "sync") for device in absent
+    )
+    patience = training.deadline if expected and not training.min_devices else GATHERING
+    names = listed([device.name for device in absent])
+    return (f"waiting up to {patience:g} s for {names}" if absent else ""), patience
 
 
 def choose(state: RunState, devices: Mapping[str, Device]) -> dict[str, PlanName]:

@@ -21,6 +21,7 @@ from fedge_core.errors import FedgeError
 
 FORMAT = 1
 FILE = "fleet.db"
+IMPORT = "import/"  # starts the name of a blob that holds a file which the user's model imports
 SCHEMA = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value)",
     """CREATE TABLE devices (name TEXT PRIMARY KEY, domain TEXT NOT NULL, ticket BLOB NOT NULL, key BLOB,

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import json
 from msgspec.structs import replace
 
-from fedge_coordinator.store import FILE, Store
+from fedge_coordinator.store import FILE, IMPORT, Store
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
 from fedge_core.job_file import RUN_PREFIX
@@ -19,7 +19,7 @@ def submit(store: Store, job: Job, *, again: bool = False, context: bytes = b"")
     """The number of the job's run, queued unless it is done. `context` is anything else that makes a run what it is."""
     earlier = earlier_run(store, job)
     digest = _digest(job, earlier, context)
-    if not again and (number := store.find_run(digest)):
+    if not again and (number := store.find_run(digest)) and _imports_are_the_same(store, number, job):
         _resume(store, number)
         return number
 
@@ -83,6 +83,16 @@ def _digest(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> bytes
             contents.append(other.run(earlier[1]).state.model)
     placeless = replace(job, model=replace(model, name=model.name.removeprefix(model.file), weights=None))
     return sha256(json.encode([placeless, contents], order="deterministic")).digest()
+
+
+def _imports_are_the_same(store: Store, number: int, job: Job) -> bool:
+    folder = Path(job.model.file).parent
+    kept = {
+        folder / name.removeprefix(IMPORT): text
+        for name, text in store.blobs(number).items()
+        if name.startswith(IMPORT)
+    }
+    return all(path.is_file() and path.read_bytes() == text for path, text in kept.items())
 
 
 def _resume(store: Store, number: int) -> None:

@@ -1,6 +1,6 @@
 """The errors that users are meant to read. Anything else that is raised is a fault in fedge."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -43,4 +43,8 @@ def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     match = get_close_matches(word.casefold(), folded, n=1) or [key for key in folded if key == initials != word[:1]]
     if match:
         return f'did you mean "{prefix}{folded[match[0]]}"?'
-    return "choose from " + ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")
+    return f"choose from {listed(options, 20)}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -10,7 +10,7 @@ from fedge_core.codings import Fixed
 from fedge_core.pieces import TINY, Grid
 from fedge_core.tensors import Array
 
-RANGES = {1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0}  # in root mean squares; a wider coding covers its largest element
+RANGES = {1: 1.0, 2: 2.0, 4: 4.0}  # in root mean squares; a wider coding covers its largest element
 
 
 def encode(values: Array, coding: Fixed, random: np.random.Generator) -> tuple[Grid, Array]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from msgspec import ValidationError, convert
 from msgspec.structs import fields, replace
 
-from fedge_core.errors import JobError, nearest
+from fedge_core.errors import JobError, listed, nearest
 from fedge_core.job import Job, Section
 
 if sys.version_info >= (3, 11):
@@ -25,7 +25,7 @@ PLAIN_WORDS = {
     "`str`": "text",
     "`int | str`": "text or a whole number",
     "`bool`": "true or false",
-    "`array`": "a list",
+    "`array`": 'a list such as ["a", "b"]',
     "`object`": "a table",
 }
 
@@ -113,4 +113,4 @@ def _check_keys(table: Mapping[str, Any], section: type[Section], prefix: str) -
             _check_keys(value, kinds[key], f"{prefix}{key}.")
         for kind in (kinds[key], *get_args(kinds[key])):
             if get_origin(kind) is Literal and value not in get_args(kind):
-                raise JobError(f'{prefix}{key} cannot be "{value}"; {nearest(str(value), get_args(kind))}')
+                raise JobError(f'{prefix}{key} cannot be "{value}"; choose from {listed(get_args(kind), 20)}')

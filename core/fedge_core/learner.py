@@ -25,6 +25,7 @@ class Proposal:
     changes: Tensors = field(default_factory=dict)
     values: Tensors = field(default_factory=dict)
     memory: Tensors = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # for the operator
 
 
 class Learner(Protocol):

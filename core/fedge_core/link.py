@@ -10,7 +10,7 @@ import re
 import secrets
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from math import inf
@@ -69,12 +69,15 @@ class Link:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def open(self, patience: float | None) -> None:
-        """Wait until subscribed, retrying an unreachable broker for `patience` seconds, or for ever if None."""
+    def open(self, patience: float | None, stop: threading.Event | None = None) -> None:
+        """Wait until subscribed or `stop` is set, retrying for `patience` seconds, or for ever if that is None."""
         deadline = inf if patience is None else monotonic() + patience
         self._thread = threading.Thread(target=self._run, args=(deadline,), name="fedge-link", daemon=True)
         try:
             self._thread.start()
+            while not wait([self._opened], 0.2).done:
+                if stop and stop.is_set():
+                    return
             self._opened.result()
         except BaseException:
             self.close()

@@ -43,7 +43,8 @@ class Hello(Message, frozen=True, tag=3):
     boot: Number  # drawn when the agent starts
     program: Digest | None
     model: Digest | None
-    working: Number | None  # the serial of the task in hand
+    serial: Number  # of its latest task
+    working: bool  # whether that is still in hand
 
 
 class Bye(Message, frozen=True, tag=4):
@@ -58,7 +59,9 @@ class Task(Message, frozen=True, tag=6):
     """Attached: the program, or nothing if the device has it; then the patches that lead from `base` to `model`."""
 
     serial: Number  # rises with each phase, over all of a fleet's runs
+    instead_of: Number | None  # if the device is ahead, as after a restored backup: the serial to go back from
     run: Number
+    series: Number  # tells this run from any other
     round: Number
     plan: PlanName
     seed: int

@@ -87,6 +87,7 @@ class Program(Struct, frozen=True):
 
     job: Job  # without what devices have no need to know
     source: str | None  # SHA-256 of the user's model file, which the torch engine must find on the board
+    behaviour: tuple[float, ...]  # by which a model that is built again from that file is checked
     layout: dict[str, Spec]
     plans: dict[PlanName, Plan]
     downlink: dict[str, Coding]  # how the changes to each global tensor are coded

@@ -84,6 +84,7 @@ class Incoming:
         self._data[start:end] = chunk
         blocks = -(-len(chunk) // BLOCK)
         self._have[first : first + blocks] = b"\1" * blocks
+        self._patience = min(MAX_PATIENCE, max(FIRST_PATIENCE, 3 * (now - self._heard)))
         self._heard, self.retries = now, 0
         if first != self._last or self.complete:
             return []

@@ -2,6 +2,7 @@
 
     not joined   sends Join until it gets a Welcome or a Refusal
     idle         sends Hello on connecting, when polled, and as a heartbeat; a Task starts work
+                 (until its first Welcome it sends Join too, to learn whether its place has gone to another board)
     working      as idle; a later Task or a Cancel stops the work; its outcome is saved, then sent
 
 An update's effect on the device's own memory stays pending until the next Task says whether that update counted.
@@ -81,15 +82,17 @@ class Agent:
         self._channel = Channel(self._envelope)
         self._boot = secrets.randbits(32)
         self._work: Work | None = None
+        self._retried: Work | None = None
+        self._welcomed = False
         self._next_word = 0.0
         self._join_wait = FIRST_JOIN_WAIT
 
     def connected(self, now: float) -> list[Effect]:
-        return [self._announce(now)]
+        return self._announce(now)
 
     def tick(self, now: float) -> list[Effect]:
         effects: list[Effect] = [*map(Send, self._channel.tick(now))]
-        return [*effects, self._announce(now)] if now >= self._next_word else effects
+        return effects + self._announce(now) if now >= self._next_word else effects
 
     def leaving(self) -> list[Effect]:
         return [Send(self._channel.frame(Bye(self._boot)))] if self.joined else []
@@ -101,13 +104,13 @@ class Agent:
             log.debug("ignored %s", error)
             return []
         match arrival.message:
-            case Welcome(answered) if answered == ticket(self._secret) and not self.joined:
-                self.joined = True
-                return [Joined(), self._announce(now)]
+            case Welcome(answered) if answered == ticket(self._secret):
+                new, self.joined, self._welcomed = not self.joined, True, True
+                return [Joined(), *self._announce(now)] if new else []
             case Refusal(answered, reason) if answered == ticket(self._secret):
                 return [Refused(reason)]
             case Poll():
-                return [self._announce(now)]
+                return self._announce(now)
             case Task() as task if arrival.attached:
                 return self._begin(task, arrival.attached, now)
             case Cancel(serial) if serial >= self._serial:
@@ -118,31 +121,41 @@ class Agent:
     def finished(self, outcome: Outcome, now: float) -> list[Effect]:
         if not (work := self._work) or work.task.serial != outcome.serial:
             return []
+        if isinstance(outcome, Failed) and outcome.died and work is not self._retried:
+            self._retried = work
+            return [Start(work)]
         task, self._work = work.task, None
         if isinstance(outcome, Failed):
             return [self._send(Failure(task.serial, outcome.public[:MAX_TEXT], outcome.diverged), now)]
 
-        memories = {run: memory for run, memory in self.progress.memories.items() if run != task.run}
-        memories[task.run] = Memory(work.memory, outcome.memory, task.serial)
+        memories = {key: memory for key, memory in self.progress.memories.items() if key != task.series}
+        memories[task.series] = Memory(work.memory, outcome.memory, task.serial)
         recent = dict(list(memories.items())[-REMEMBERED_RUNS:])
-        self.progress = Progress(task.serial, task.program, task.model, recent, outcome.result, outcome.uploads)
+        self.progress = Progress(task, task.program, task.model, recent, outcome.result, outcome.uploads)
         return [Save(self.progress), self._send(outcome.result, now, [outcome.uploads])]
 
     @property
+    def _latest(self) -> Task | None:
+        return self._work.task if self._work else self.progress.task
+
+    @property
     def _serial(self) -> int:
-        return self._work.task.serial if self._work else self.progress.serial
+        return self._latest.serial if self._latest else 0
 
     def _begin(self, task: Task, attached: Sequence[bytes], now: float) -> list[Effect]:
         progress = self.progress
-        if task.serial <= self._serial:
-            if task.serial == progress.serial and progress.result and not self._work:
-                return [self._send(progress.result, now, [progress.uploads])]
-            return []
+        if latest := self._latest:
+            if _essence(task) == _essence(latest):
+                return (
+                    [self._send(progress.result, now, [progress.uploads])] if progress.result and not self._work else []
+                )
+            if task.serial < latest.serial != task.instead_of:
+                return []
         program, *patches = attached
         if task.base not in (None, progress.model) or not (program or task.program == progress.program):
-            return [self._announce(now)]  # the coordinator is wrong about what we hold
+            return self._announce(now)  # the coordinator is wrong about what we hold
 
-        memory = progress.memories.get(task.run, Memory())
+        memory = progress.memories.get(task.series, Memory())
         start = memory.pending if memory.pending and memory.serial == task.counted else memory.settled
         effects = self._abort()
         self._channel.drop_transfers()
@@ -153,13 +166,19 @@ class Agent:
         work, self._work = self._work, None
         return [Abort()] if work else []
 
-    def _announce(self, now: float) -> Send:
+    def _announce(self, now: float) -> list[Effect]:
+        effects: list[Effect] = [] if self._welcomed else [Send(self._envelope.seal_join(self._secret))]
         if self.joined:
-            working = self._work.task.serial if self._work else None
-            return self._send(Hello(self._boot, self.progress.program, self.progress.model, working), now)
+            hello = Hello(self._boot, self.progress.program, self.progress.model, self._serial, bool(self._work))
+            return [*effects, self._send(hello, now)]
         self._next_word, self._join_wait = now + self._join_wait, min(MAX_JOIN_WAIT, 2 * self._join_wait)
-        return Send(self._envelope.seal_join(self._secret))
+        return effects
 
     def _send(self, message: AnyMessage, now: float, attached: Sequence[bytes] = ()) -> Send:
         self._next_word = now + HEARTBEAT
         return Send(self._channel.frame(message, attached))
+
+
+def _essence(task: Task) -> tuple[object, ...]:
+    """What stays the same when a task is sent again."""
+    return task.serial, task.series, task.round, task.plan, task.model

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable
 from pathlib import Path
+from threading import Event
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,7 +52,8 @@ class Files:
 class Runner:
     """Holds nothing of any one device, so the simulator can use one runner for many."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, stop: Event | None = None) -> None:
+        self._stop = stop or Event()
         self._engine = engine
         self._loaded: dict[bytes, Program] = {}
 
@@ -124,6 +126,8 @@ class Runner:
             else:
                 fold = batches.in_order(getattr(data, stage.over), training.batch_size)
             for batch in fold:
+                if self._stop.is_set():
+                    raise FedgeError("stopped")
                 state.update(batch)
                 state.update(self._engine.run(stage.graph, state, noise))
         return state

@@ -56,7 +56,9 @@ def run_agent(
         name, fleet = identity.token.device, identity.token.coordinator
         events = SimpleQueue[Connected | Received | Outcome]()
         link = stack.enter_context(Link(Address.parse(identity.broker), name, topic(fleet, "down", name), events.put))
-        link.open(None if identity.joined else JOIN_PATIENCE)
+        link.open(None if identity.joined else JOIN_PATIENCE, stop)
+        if stop.is_set():
+            return
 
         worker = Supervisor(_worker_settings(state, identity, resources), events.put)
         stack.callback(worker.abort)
@@ -126,7 +128,8 @@ def _identity(state: StateFolder, token: Token | None, data: Path | None, broker
         raise FedgeError("give --data with the file or folder that holds this device's samples")
     if not Path(identity.data).exists():
         raise DataError(f"there is no file or folder {identity.data}; check --data")
-    if identity != stored:
+    # A device that has joined stays as it is until the coordinator accepts its new token.
+    if identity != stored and not (stored and stored.joined and not identity.joined):
         state.save_identity(identity)
     return identity
 

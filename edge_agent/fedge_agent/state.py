@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fedge_core.disk import write_atomically
 from fedge_core.errors import FedgeError
-from fedge_core.messages import Result
+from fedge_core.messages import Result, Task
 from fedge_core.tokens import Token
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ class Memory(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
-    serial: int = 0  # of the last task done
+    task: Task | None = None  # the last one done
     program: bytes | None = None
     model: bytes | None = None
-    memories: dict[int, Memory] = field(default_factory=dict)  # by run, the most recently used last
+    memories: dict[int, Memory] = field(default_factory=dict)  # by series, the most recently used last
     result: Result | None = None
     uploads: bytes = b""  # kept so that a retry sends the same bytes
 

@@ -58,8 +58,7 @@ class Supervisor:
                     connection.send_bytes(msgpack.encode(work))
                     outcome: Outcome = msgpack.decode(connection.recv_bytes(), type=Outcome)
                 except (EOFError, OSError):
-                    limit = self._settings.memory >> 20
-                    reason = f"the worker died with status {process.wait()}; it may need more than its {limit} MiB"
-                    outcome = Failed(work.task.serial, reason, reason)
+                    reason = f"the worker process died with status {process.wait()}; the board may be short of memory"
+                    outcome = Failed(work.task.serial, reason, reason, died=True)
                 if process is self._process:
                     self._report(outcome)

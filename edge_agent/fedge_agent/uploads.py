@@ -43,10 +43,11 @@ def release(
             changes[name] = value - model[name] if name in model else value
 
     codings, share = {upload.tensor: upload.coding for upload in plan.uploads}, 1.0
+    budget = program.job.wire.update_bytes if plan is program.plans["train"] else None
     for _ in range(ATTEMPTS):
         rounded, left = quantize(changes, codings, model, residuals, random, share)
         coded = encode_pieces(whole | rounded, plan.upload_layout(program.layout))
-        if not (budget := program.job.wire.update_bytes) or len(coded) <= budget or not left:
+        if not budget or len(coded) <= budget:
             return coded, left
         share *= 0.9 * budget / len(coded)
     raise FedgeError(f"an update cannot be made shorter than {len(coded)} bytes; raise wire.update_bytes")

@@ -25,6 +25,7 @@ class Failed(Struct, frozen=True, tag=True):
     reason: str  # for the board's owner
     public: str  # for the coordinator: quotes no data
     diverged: bool = False
+    died: bool = False  # the worker did, so a fresh one may do better
 
 
 Outcome = Done | Failed

@@ -9,11 +9,12 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from heapq import heappop, heappush
 from itertools import count
-from urllib.parse import quote
 
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
@@ -66,9 +67,10 @@ class VirtualFleet:
         self._link = link
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
+        self._over = threading.Event()
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(
-            threads or os.cpu_count(), initializer=lambda: setattr(self._local, "runner", Runner(engine()))
+            threads or os.cpu_count(), initializer=lambda: setattr(self._local, "runner", Runner(engine(), self._over))
         )
         with store.transaction():
             for name in store.devices().keys() - boards.keys():
@@ -79,7 +81,9 @@ class VirtualFleet:
     def run(self, number: int) -> None:
         """Until that run has ended or been stopped."""
         # One thread for matrix arithmetic, as on a real agent: more could round differently.
-        with threadpool_limits(1, "blas"), self._pool:
+        with threadpool_limits(1, "blas"), ExitStack() as ending:
+            ending.callback(self._pool.shutdown, cancel_futures=True)
+            ending.callback(self._over.set)
             self._service.connected(self.now)
             for name, device in self._devices.items():
                 self._carry_out(name, device.agent.connected(self.now))
@@ -136,7 +140,7 @@ class VirtualFleet:
 
 def _enrolled(store: Store, name: str, board: Board) -> _Device:
     """The board's agent, as an earlier simulation in this folder left it, or else with a new token."""
-    folder = StateFolder(store.folder / "devices" / f"{quote(name, safe='')}.agent", durable=False)
+    folder = StateFolder(store.folder / "devices" / sha256(name.encode()).hexdigest()[:16], durable=False)
     identity, known = folder.identity(), store.devices(name).get(name)
     if identity and known and known.ticket == ticket(identity.token.secret) and not known.revoked:
         store.put_device(replace(known, domain=board.domain))

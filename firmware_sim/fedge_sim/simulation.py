@@ -9,7 +9,7 @@ from fedge_agent.onnx_engine import OnnxEngine
 from fedge_agent.runner import Files
 from fedge_coordinator.enrolment import require_kind
 from fedge_coordinator.records import Watcher
-from fedge_coordinator.store import Store
+from fedge_coordinator.store import FILE, Store
 from fedge_coordinator.submission import submit, take_over
 from fedge_core.engine import Engine
 from fedge_core.errors import DataError, JobError, nearest
@@ -21,7 +21,7 @@ def boards_in(data: Path, job: Job) -> tuple[dict[str, Board], bytes]:
     """A board for each subfolder, and a digest that changes when their files do."""
     if not data.is_dir():
         raise DataError(f"there is no folder {data}; --data takes one with a subfolder for each device")
-    folders = {path.name: path for path in sorted(data.iterdir()) if path.is_dir() and not _is_litter(path.name)}
+    folders = {path.name: path for path in sorted(data.iterdir()) if path.is_dir() and not _is_litter(path)}
     if not folders:
         raise DataError(f"{data} has no subfolders; put each device's files in a subfolder named after it")
     domains = _domains(folders, job)
@@ -60,15 +60,15 @@ def simulate(
 def _engine(job: Job) -> Callable[[], Engine]:
     if job.model.engine == "onnx":
         return OnnxEngine
-    from fedge_learning.models import Source
+    from fedge_learning.source import Source
     from fedge_learning.torch_engine import TorchEngine
 
     source = Source.read(Path(job.model.file)) if job.model.file else None
     return lambda: TorchEngine(source)
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+def _is_litter(folder: Path) -> bool:
+    return folder.name.startswith(".") or folder.name in ("__MACOSX", "__pycache__") or (folder / FILE).exists()
 
 
 def _domains(folders: Collection[str], job: Job) -> dict[str, str]:

@@ -47,6 +47,7 @@ def metrics(totals: Tensors) -> dict[str, float]:
     return {
         "accuracy": float(hits.sum() / samples),
         "macro_f1": float(np.mean(2 * hits[cases > 0] / cases[cases > 0])),
+        "majority": float(confusion.sum(1).max() / samples),  # the accuracy of always answering the commonest class
         "loss": float(totals[LOSS] / samples),
     }
 

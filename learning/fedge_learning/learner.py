@@ -42,7 +42,8 @@ class JobLearner:
     def propose(self, plan: PlanName, tally: Tally) -> Proposal:
         if plan == "train":
             return method_of(self.job).server(self.job, tally)
-        return survey.server(tally) if plan == "survey" and self.normalizes else Proposal()
+        surveyed = survey.server(self.job, tally)
+        return surveyed if self.normalizes else Proposal(notes=surveyed.notes)
 
     def metrics(self, totals: Tensors) -> dict[str, float]:
         return classification.metrics(totals)

@@ -1,7 +1,8 @@
 """A torch module seen as a pure function of named tensors, with the fleet's normalization in front of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from math import prod
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,10 @@ from torch.func import functional_call
 
 from fedge_core.errors import JobError
 from fedge_core.job import Job
-from fedge_learning.models import Source, blamed_on_model, build
+from fedge_core.pieces import Drawn
+from fedge_learning.models import build
+from fedge_learning.seeding import seeded
+from fedge_learning.source import Source, blamed_on_model
 
 Named = Mapping[str, Tensor]
 Function = Callable[[Named], dict[str, Tensor]]
@@ -19,15 +23,37 @@ MODEL, MEAN, STD = "model/", "input/mean", "input/std"
 
 class Network:
     def __init__(self, job: Job, source: Source | None) -> None:
-        self.module = build(job, source)
         self.shape = job.data.sample_shape
         self.classes = len(job.data.classes)
+        name = job.model.name.rpartition(":")[2]
+        with seeded(job.seed) as self.draws:
+            self.module = build(job, source)
+            probe = torch.randn(min(job.training.batch_size, 4), *self.shape)
+            # The exported model has to take a single sample too.
+            for batch in probe, probe[:1]:
+                with blamed_on_model(f'model "{name}" fails on a batch of shape {list(batch.shape)}', source):
+                    self.head = self._find_head(batch)
+            with blamed_on_model(f'model "{name}" fails to train on a batch of shape {list(probe.shape)}', source):
+                self.trained, self.statistics = self._find_what_training_changes(probe)
 
-        probe = torch.randn(max(2, min(job.training.batch_size, 4)), *self.shape)
-        problem = f'model "{job.model.name.rpartition(":")[2]}" fails on a batch of shape {list(probe.shape)}'
-        with blamed_on_model(problem, source):
-            self.head = self._find_head(probe)
-            self.trained, self.statistics = self._find_what_training_changes(probe)
+    def behaviour(self) -> tuple[float, ...]:
+        """Some scores for made-up weights and samples. They tell whether a model built again is the same function."""
+        values = self.tensors()
+        for number, (name, value) in enumerate(values.items()):
+            if value.is_floating_point():
+                reach = (3 / value[0].numel()) ** 0.5 if value.ndim > 1 and name != STD else 0
+                values[name] = _made_up(value.shape, number, *((-reach, reach) if reach else (0.5, 1)))
+        with torch.no_grad(), seeded(0):
+            scores, _ = self(values, _made_up((2, *self.shape), len(values), -2, 2), train=False)
+        return tuple(scores[:, :4].flatten().tolist())
+
+    def require(self, behaviour: tuple[float, ...]) -> None:
+        found, expected = torch.tensor(self.behaviour()), torch.tensor(behaviour)
+        if not torch.allclose(found, expected, 0, 1e-3 * expected.nan_to_num().abs().max().item(), equal_nan=True):
+            raise JobError(
+                "the model no longer computes what it did when the job was submitted; "
+                "a package or file that it uses has changed, or it draws random numbers from a generator of its own"
+            )
 
     def tensors(self) -> dict[str, Tensor]:
         """The model's tensors as the module now holds them. A tied parameter appears once."""
@@ -82,6 +108,10 @@ class Network:
         trained = [MODEL + name for name, value in module.named_parameters() if value.grad is not None]
         buffers = {MODEL + name: value for name, value in module.named_buffers() if MODEL + name in before}
         return trained, [name for name, value in buffers.items() if not torch.equal(value, before[name])]
+
+
+def _made_up(shape: Sequence[int], seed: int, low: float, high: float) -> Tensor:
+    return torch.from_numpy(Drawn("uniform", low, high, seed).values(prod(shape))).reshape(tuple(shape))
 
 
 def normalize(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Gives a new model random weights that a device can draw again from a seed, so that they need not be sent."""
 
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,3 +39,21 @@ class SeededDraws(TorchDispatchMode):
     def piece(self, values: Array) -> Piece:
         """The seed if the tensor is still just as it was drawn, or else its values."""
         return self._draws.get(sha256(values.tobytes()).digest(), Whole(values))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[SeededDraws]:
+    """Seed every global generator, and put them back afterwards.
+
+    A model may hold random tensors outside its state dict, which must come out the same each time it is built.
+    """
+    saved = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]), SeededDraws(seed) as draws:
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield draws
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])

@@ -16,8 +16,8 @@ from fedge_core.errors import FedgeError
 from fedge_core.plan import Program
 from fedge_core.tensors import Array
 from fedge_learning.learner import routines
-from fedge_learning.models import Source
 from fedge_learning.network import Function, Network
+from fedge_learning.source import Source, importing
 
 
 class TorchEngine:
@@ -32,7 +32,9 @@ class TorchEngine:
             raise FedgeError(f"the job's model is in {file}; copy that file to the board and name it with --model")
         if program.source and source and source.sha256 != program.source:
             raise FedgeError(f"the board's {source.path.name} is not the job's {file}: their SHA-256 differ")
-        network = Network(program.job, source if program.source else None)
+        with importing(source):
+            network = Network(program.job, source if program.source else None)
+            network.require(program.behaviour)
         network.module.to(self._device)
         for layer in network.module.modules() if self._device.type == "cpu" else ():
             if isinstance(layer, _NormBase):

@@ -1,6 +1,6 @@
 """Starting weights from a file: reads them without running any code, and names whatever does not fit the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fedge_core.errors import JobError
+from fedge_core.errors import JobError, listed
 from fedge_learning.network import MODEL, Named, Network
 
 WRAPPERS = ("state_dict", "model_state_dict", "model")  # where training scripts put the weights in a checkpoint
@@ -55,11 +55,7 @@ def matching(network: Network, weights: Named) -> tuple[dict[str, Tensor], list[
         "are not in the weights, and start afresh": absent,
         "are not in the model, and are ignored": [name for name in given if name not in held],
     }
-    notes = [f"model.weights: these {fate}: {_listed(names)}" for fate, names in mismatches.items() if names]
+    notes = [f"model.weights: these {fate}: {listed(names, 12)}" for fate, names in mismatches.items() if names]
     if not any(value.is_floating_point() for value in found.values()):
         raise JobError("model.weights: no tensor fits the model\n" + "\n".join(notes))
     return found, notes
-
-
-def _listed(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

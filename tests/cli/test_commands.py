@@ -110,7 +110,7 @@ def test_a_spent_token_and_unusable_data_each_give_one_message(fedge, waves, tmp
 
     eventually(lambda: "run 1 failed" in coordinator.output())
     assert agent.output().count('pump.csv, line 2: "confidential" in column b is not a number') == 1
-    assert "hall 2/pump #1 says: pump.csv, line 2" in coordinator.output().splitlines()[-1]
+    assert "hall 2/pump #1: pump.csv, line 2" in coordinator.output().splitlines()[-1]
     assert "confidential" not in coordinator.output() + json.dumps(fedge.status())
     assert "Traceback" not in agent.output() + coordinator.output()
 

@@ -70,3 +70,19 @@ def test_a_run_does_not_start_while_a_held_out_domain_is_unknown(fleet, connect)
     assert connect(fleet.enroll("pump")) == [Joined()]
     with Store(fleet.dir) as store:
         assert 'held-out domain "unseen" (if it is misspelt, did you mean "unsen"?)' in store.run().state.detail
+
+
+def test_a_board_that_was_replaced_while_it_was_off_is_told(fleet, connect):
+    token, key = fleet.enroll("pump"), secrets.token_bytes(32)
+    connect(token, key)
+    fleet.revoke("pump")
+    connect(fleet.enroll("pump"))
+    assert "replaced" in connect(token, key, joined=True)[0].reason
+
+
+def test_a_run_waits_for_boards_that_are_still_being_set_up(fleet, connect):
+    tokens = [fleet.enroll(name) for name in ("fan", "pump", "unseen")]
+    fleet.submit(toys.job(training={"schedule": "paced"}))
+    connect(tokens[0])
+    with Store(fleet.dir) as store:
+        assert store.run().state.detail == "waiting up to 600 s for pump, unseen"

@@ -135,7 +135,7 @@ def test_a_held_out_device_that_never_answers_is_named_beside_the_score(tmp_path
 def test_the_byte_counts_are_the_lengths_of_the_frames(tmp_path, waves):
     sizes = []
     status = toys.run(tmp_path, waves, toys.job(**STATEFUL), link=lambda _, frame: sizes.append(len(frame)) or [0.01])
-    joins = 4 * 106  # a request to join is not yet a member's traffic
+    joins = 4 * 110  # a request to join is not yet a member's traffic
     assert status.bytes_up + status.bytes_down == pytest.approx(sum(sizes), abs=joins)
 
 
@@ -182,3 +182,51 @@ def test_a_run_that_blows_up_fails_and_says_what_to_change(tmp_path, waves):
 def test_a_simulation_that_could_never_start_is_refused(tmp_path, waves, change, message):
     with pytest.raises(FedgeError, match=message):
         Fleet(tmp_path).simulate(toys.job(**change), waves)
+
+
+def test_a_run_pauses_while_most_of_its_devices_are_cut_off(tmp_path, waves):
+    cut = {"frames": 0}
+
+    def watcher(state, entries):
+        if entries and state.round == 1:
+            cut["frames"] = 30  # some minutes of polls and heartbeats
+
+    def link(name, _):
+        if name in ("d1", "d2") and cut["frames"]:
+            cut["frames"] -= 1
+            return []
+        return [0.01]
+
+    toys.run(tmp_path, waves, toys.job(training={"schedule": "paced", "rounds": 8}), link=link, watcher=watcher)
+    assert [entry.counted for entry in trained(tmp_path)].count(("d0",)) == 1
+
+
+def test_a_restored_backup_goes_on_with_devices_that_are_ahead_of_it(tmp_path, waves, undisturbed):
+    toys.run(tmp_path, waves, toys.job(training={"rounds": 1}))
+    backup = (tmp_path / "fleet.db").read_bytes()
+    toys.run(tmp_path, waves, toys.job(training={"rounds": 9}))
+    (tmp_path / "fleet.db").write_bytes(backup)
+    status = toys.run(tmp_path, waves, toys.job(**STATEFUL))
+    assert (status.run, status.model_sha256) == (2, undisturbed.model_sha256)
+
+
+def test_a_run_with_no_held_out_score_has_not_succeeded(tmp_path, waves):
+    shutil.copytree(waves, tmp_path / "data")
+    (tmp_path / "data" / "unseen" / "waves.csv").unlink()
+    status = toys.run(tmp_path / "fleet", tmp_path / "data", toys.job())
+    assert (status.state, status.round) == ("failed", 4)
+    assert "no held-out domain could be scored; unseen: " in status.detail
+
+
+def test_a_glitch_in_one_row_does_not_flatten_the_fleets_data(tmp_path):
+    job = toys.job(training={"rounds": 10})
+    for seed, name in enumerate(("d0", "d1", "unseen")):
+        toys.write_waves(tmp_path / "data" / name, seed, rows=1000)
+    toys.run(tmp_path / "clean", tmp_path / "data", job)
+    lines = (file := tmp_path / "data" / "d0" / "waves.csv").read_text().splitlines()
+    lines[100] = "65535,1000,slow"
+    file.write_text("\n".join([*lines, ""]))
+    status = toys.run(tmp_path / "glitch", tmp_path / "data", job)
+    clean, glitch = (toys.model(tmp_path / name)["input/std"] for name in ("clean", "glitch"))
+    assert glitch == pytest.approx(clean, rel=0.01)
+    assert (status.holdout["accuracy"] > 0.9, status.notes[0][:21]) == (True, "a few values of a lie")

@@ -6,7 +6,7 @@ from nacl.signing import SigningKey
 
 from fedge_agent.machine import Abort, Agent, Save, Send, Start
 from fedge_agent.state import Identity, Memory, Progress, StateFolder
-from fedge_agent.work import Done
+from fedge_agent.work import Done, Failed
 from fedge_core.channel import Channel
 from fedge_core.envelope import CoordinatorEnvelope
 from fedge_core.errors import FedgeError
@@ -20,8 +20,8 @@ IDENTITY = Identity(
 COORDINATOR = Channel(CoordinatorEnvelope(SIGNER, "pump", bytes(KEY.public_key)))
 
 
-def give(agent, serial, counted=0, base=None):
-    task = Task(serial, 1, serial, "train", 0, {}, counted, bytes(32), base, bytes(32))
+def give(agent, serial, counted=0, base=None, instead_of=None, series=1):
+    task = Task(serial, instead_of, 1, series, serial, "train", 0, {}, counted, bytes(32), base, bytes(32))
     return agent.receive(COORDINATOR.frame(task, [b"program"]), 0)
 
 
@@ -64,7 +64,7 @@ def test_a_later_task_or_a_cancel_stops_work_and_an_earlier_one_does_not():
 
 
 def test_patches_for_a_model_that_the_device_lacks_are_answered_with_what_it_has():
-    [effect] = give(Agent(IDENTITY, Progress()), 1, base=bytes(32))
+    *_, effect = give(Agent(IDENTITY, Progress()), 1, base=bytes(32))
     assert isinstance(hello := said(effect)[0], Hello)
     assert hello.model is None
 
@@ -72,10 +72,10 @@ def test_patches_for_a_model_that_the_device_lacks_are_answered_with_what_it_has
 def test_damaged_blobs_are_forgotten_and_unused_ones_cleared(tmp_path):
     folder = StateFolder(tmp_path)
     program, model, memory, _ = (folder.shelf.put(data) for data in (b"program", b"model", b"memory", b"old"))
-    folder.save_progress(Progress(7, program, model, {1: Memory(memory)}))
+    folder.save_progress(Progress(None, program, model, {1: Memory(memory)}))
     assert len(list(folder.shelf.folder.iterdir())) == 3
     (folder.shelf.folder / model.hex()).write_bytes(b"mod")
-    assert StateFolder(tmp_path).progress() == Progress(7, program, None, {1: Memory(memory)})
+    assert StateFolder(tmp_path).progress() == Progress(None, program, None, {1: Memory(memory)})
 
 
 def test_the_key_is_private_and_a_newer_format_is_refused(tmp_path):
@@ -85,3 +85,19 @@ def test_the_key_is_private_and_a_newer_format_is_refused(tmp_path):
     path.write_text('{"format": 2}')
     with pytest.raises(FedgeError, match="upgrade fedge on this board"):
         folder.identity()
+
+
+def test_a_coordinator_that_knows_it_is_behind_is_followed_and_gets_no_old_result():
+    agent = Agent(IDENTITY, Progress())
+    give(agent, 9)
+    finish(agent, 9)
+    [same_serial] = give(agent, 9, counted=9, series=2)
+    assert same_serial.work.memory is None
+    assert give(agent, 3, instead_of=8) == []
+    assert [type(effect) for effect in give(agent, 3, instead_of=9)] == [Abort, Start]
+
+
+def test_work_whose_worker_died_is_tried_once_more():
+    agent, died = Agent(IDENTITY, Progress()), Failed(1, "died", "died", died=True)
+    assert give(agent, 1) == agent.finished(died, 0)
+    assert said(*agent.finished(died, 0))[0].reason == "died"

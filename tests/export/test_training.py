@@ -9,8 +9,8 @@ from torch import nn
 from fedge_core.job import Data, Job, Model, Training
 from fedge_core.runtime import open_session
 from fedge_export.compiler import compile_function
-from fedge_learning.models import Source
 from fedge_learning.network import Network
+from fedge_learning.source import Source
 from fedge_learning.step import optimizer_state, training_step
 
 # The bias before a batch norm has a gradient of pure rounding, which AdamW scales up to a full step.

@@ -144,7 +144,7 @@ def test_normalization_is_the_training_devices_mean_and_deviation_on_any_scale(t
         np.savez(tmp_path / "data" / name / "samples.npz", x=x, y=np.arange(len(x)) % 3)
     data = {"kind": "arrays", "shape": [1, 8], "channels": [], "window": None, "stride": None}
     job = toys.job(data=data, model=MLP, training={"rounds": 0}, evaluation={"validation": 0})
-    toys.run(tmp_path / "fleet", tmp_path / "data", job)
+    assert toys.run(tmp_path / "fleet", tmp_path / "data", job).state == "done"
     model, pooled = toys.model(tmp_path / "fleet"), np.concatenate([values["d0"], values["d1"]]).astype(float)
     assert model["input/mean"].item() == pytest.approx(pooled.mean(), rel=1e-6, abs=0)
     assert model["input/std"].item() == pytest.approx(pooled.std() or 1, rel=1e-5, abs=0)

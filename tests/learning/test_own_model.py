@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 import toys
 from fedge import FedgeError, Fleet
 from fedge_core.job import Wire
-from fedge_learning.models import Source, build
+from fedge_learning.models import build
+from fedge_learning.source import Source
 from fedge_learning.torch_engine import TorchEngine
 
 BRANCHING = toys.OWN_MODEL.replace(
@@ -70,6 +71,7 @@ def test_the_torch_engine_runs_only_the_boards_own_copy_of_the_very_same_file(ow
         ({"text": "\nimport missing_package"}, "fails when imported at net.py, line 2: ModuleNotFoundError"),
         ({"text": "class Net(:"}, "SyntaxError"),
         ({"text": toys.OWN_MODEL.replace("Conv1d(2", "Conv1d(5")}, "fails on a batch of shape [4, 2, 16] at net.py"),
+        ({"text": toys.OWN_MODEL.replace(".mean(2)", ".mean(2).squeeze()")}, "for a batch of 1 it returns shape [3]"),
         ({"weights": "absent.pt"}, "model.weights: cannot read absent.pt"),
         ({"weights": "run:4"}, "there is no run 4"),
         ({"training": {"method": "scafold"}}, 'did you mean "scaffold"?'),
@@ -144,6 +146,9 @@ def test_an_earlier_run_cannot_smuggle_in_a_held_out_domain_or_another_meaning(t
     onward = {"weights": "run:1"}
     with pytest.raises(FedgeError, match="run 1 trained on d0, which this job holds out"):
         toys.run(tmp_path, waves, toys.job(model=onward, evaluation={"holdout": ["d0"]}))
+    regrouped = {"simulation": {"domains": {"north": ["d1"]}}, "evaluation": {"holdout": ["north"]}}
+    with pytest.raises(FedgeError, match="run 1 trained on d1"):
+        toys.run(tmp_path, waves, toys.job(model=onward, **regrouped))
     with pytest.raises(FedgeError, match="other channels, or another order"):
         toys.run(tmp_path, waves, toys.job(model=onward, data={"channels": ["b", "a"]}))
     reordered = toys.run(tmp_path, waves, toys.job(model=onward, data={"classes": toys.CLASSES[::-1]}))
@@ -168,3 +173,42 @@ class Net(nn.Module):
     toys.run(tmp_path / "torch", waves, job, lambda: TorchEngine(Source.read(tmp_path / "net.py")))
     compiled, eager = (toys.model(tmp_path / name)["model/body.0.weight"] for name in ("onnx", "torch"))
     np.testing.assert_allclose(eager, compiled, atol=1e-5)
+
+
+HIDDEN = """
+import numpy as np, torch
+from torch import nn
+from parts.activation import bend
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.randn(32, 32) / 6 + torch.tensor(np.random.rand(32, 32)).float() / 9
+        self.body, self.head = nn.Linear(32, 32), nn.Linear(32, 3)
+
+    def forward(self, x):
+        return self.head(bend(self.body(x.flatten(1) @ self.mix)))
+"""
+
+
+def test_the_export_is_the_trained_model_despite_hidden_tensors_and_edited_imports(own, tmp_path, waves):
+    fleet, part = Fleet(tmp_path / "fleet"), tmp_path / "parts" / "activation.py"
+    part.parent.mkdir()
+    (part.parent / "__init__.py").touch()
+    part.write_text("from torch import relu as bend")
+    status = fleet.simulate(own(HIDDEN), waves)
+    part.write_text("from torch import tanh as bend")
+    session = onnxruntime.InferenceSession(fleet.export(tmp_path / "model.onnx"))
+    x, y = toys.samples(waves / "unseen", toys.job(), "all")
+    loss = -np.log(session.run(None, {"x": x})[0][np.arange(len(y)), y]).mean()
+    assert loss == pytest.approx(status.holdout["loss"], rel=1e-4)
+    edited = fleet.simulate(own(HIDDEN), waves)
+    assert (edited.run, edited.model_sha256 != status.model_sha256) == (2, True)
+
+
+def test_a_model_that_comes_out_differently_each_time_is_not_exported(own, tmp_path, waves):
+    text = HIDDEN.replace("np.random.rand(32, 32)", "np.random.default_rng().random((32, 32))")
+    fleet = Fleet(tmp_path / "fleet")
+    fleet.simulate(own(text.replace("parts.activation import", "torch import relu as")), waves)
+    with pytest.raises(FedgeError, match="no longer computes what it did"):
+        fleet.export(tmp_path / "model.onnx")

@@ -1,71 +1,18 @@
 """Builds the module that a job names: a built-in one, or `file.py:Class`."""
 
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
 from inspect import signature
-from pathlib import Path
-from types import ModuleType
 
 from torch import nn
 
-from fedge_core.errors import FedgeError, JobError, nearest
+from fedge_core.errors import JobError, nearest
 from fedge_core.job import Job
 from fedge_learning.models.cnn import cnn1d, cnn2d
 from fedge_learning.models.mlp import mlp
+from fedge_learning.source import Source, blamed_on_model
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn1d": cnn1d, "cnn2d": cnn2d}
-
-
-@dataclass(frozen=True)
-class Source:
-    """The user's model file. Its text is stored with a run, so later edits to the file do not change the run."""
-
-    path: Path
-    text: bytes
-
-    @classmethod
-    def read(cls, path: Path) -> "Source":
-        try:
-            return cls(path, path.read_bytes())
-        except OSError as error:
-            raise JobError(f"cannot read the model file {path}: {error.strerror}") from None
-
-    @property
-    def sha256(self) -> str:
-        return sha256(self.text).hexdigest()
-
-    def run(self) -> ModuleType:
-        """Import the text, as if it were a script that may import the files beside it."""
-        module = ModuleType(f"fedge_model_{self.sha256[:16]}")
-        module.__file__ = str(self.path)
-        sys.modules[module.__name__] = module
-        if str(self.path.parent) not in sys.path:
-            sys.path.append(str(self.path.parent))
-        with blamed_on_model(f"{self.path.name} fails when imported", self):
-            exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
-        return module
-
-
-@contextmanager
-def blamed_on_model(what: str, source: Source | None) -> Iterator[None]:
-    """Turn an exception in a model's code into one message, with the line of the user's file that raised it."""
-    try:
-        yield
-    except FedgeError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [
-            f" at {source.path.name}, line {frame.lineno}"
-            for frame in frames
-            if source and frame.filename == str(source.path)
-        ]
-        raise JobError(f"{what}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
 
 
 def build(job: Job, source: Source | None) -> nn.Module:
