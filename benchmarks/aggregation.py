@@ -38,8 +38,8 @@ from fedge_core.job import Data, Job, Model, Training, Wire
 from fedge_core.plan import Plan, Program, pack_program
 from fedge_core.tensors import Tensors, layout_of
 from fedge_learning.methods import fedavg, settled
-from fedge_learning.models import Source
 from fedge_learning.network import MODEL, Network
+from fedge_learning.source import Source
 from report import Row
 
 UPDATES, DISTINCT, SAMPLES, SIDE = 50, 5, 300, 64

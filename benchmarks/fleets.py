@@ -58,7 +58,6 @@ def fedge(
     if not (program := shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")):
         sys.exit("this benchmark needs Mosquitto; install the package mosquitto")
     fleet, job = workload.new_fleet(folder), load_job(workload.JOB, settings)
-    fleet.submit(job)
     with ExitStack() as stack:
         broker = stack.enter_context(Mosquitto(program))
         proxy = stack.enter_context(Proxy(broker.port)) if count else None
@@ -67,6 +66,7 @@ def fedge(
             fleet.enroll(name, broker=(broker if name in job.evaluation.holdout else proxy or broker).url)
             for name in names
         ]
+        fleet.submit(job)
         coordinator = processes.start(sys.executable, "-m", "fedge", "coordinator", "--dir=.", "--broker", broker.url)
         processes.wait_until(coordinator.net_connections)
         agents = []

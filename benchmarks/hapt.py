@@ -32,7 +32,7 @@ import workload
 from fedge import Fleet, load_job
 from report import Row
 
-GRID = tuple(product((0.05, 0.1, 0.2), (0.3, 0.6, 0.9)))  # learning rate, server momentum
+GRID = tuple(product((0.1, 0.2, 0.4), (0.3, 0.6, 0.9)))  # learning rate, server momentum
 MESSAGE_ROUNDS = 3
 
 
@@ -118,6 +118,8 @@ def accuracy_rows(folder: Path, data: Path, settings: list[str], seeds: int) -> 
             "seeds": found,
         }
 
+    if not all(min(tried) < chosen < max(tried) for chosen, tried in zip(best, zip(*GRID, strict=True), strict=True)):
+        print(f"warning: Flower's best settings, {best}, are on the grid's edge; widen GRID", file=sys.stderr)
     grid = [[*choice, trial.result()["validation"]] for choice, trial in trials.items()]
     tuned = row("Flower, FedAvgM", "lr {}, server momentum {}".format(*best), theirs) | {"grid": grid}
     return [row(fleets.FEDGE, "default", ours), tuned]

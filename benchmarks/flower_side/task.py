@@ -17,11 +17,16 @@ Weights = list[np.ndarray]
 
 
 def scores(weights: list[Tensor], x: Tensor) -> Tensor:
-    """fedge's `cnn1d`. The weights are each layer's kernel and bias in turn."""
+    """fedge's `cnn1d`. The weights are each layer's kernel and bias in turn.
+
+    A window goes through as a channels-last image of one row, since torch's kernels for that are the faster.
+    """
+    x = x[:, :, None].contiguous(memory_format=torch.channels_last)
     for at in range(0, len(weights) - 2, 2):
-        x = nn.functional.max_pool1d(x, 2) if at else x
-        x = nn.functional.conv1d(x, weights[at], weights[at + 1], padding=weights[at].shape[2] // 2).relu_()
-    return nn.functional.linear(x.mean(2), *weights[-2:])
+        kernel, bias = weights[at : at + 2]
+        x = nn.functional.max_pool2d(x, (1, 2)) if at else x
+        x = nn.functional.conv2d(x, kernel[:, :, None], bias, padding=(0, kernel.shape[2] // 2)).relu_()
+    return nn.functional.linear(nn.functional.avg_pool2d(x, x.shape[2:]).flatten(1), *weights[-2:])
 
 
 @cache
