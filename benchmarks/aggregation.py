@@ -99,7 +99,9 @@ def prepare(folder: Path, data: Path) -> tuple[Tensors, dict[str, np.ndarray]]:
     for kind, compression in {(kind, CODINGS[name]) for name, kind, _ in TRIALS if name in CODINGS}:
         job = replace(JOB, wire=Wire(compression=compression))
         plan = Plan((), fedavg.device(network, job).uploads)
-        program = Program(job, None, layout_of(start), {"train": plan}, {}, {})
+        program = Program(
+            job=job, source=None, behaviour=(), layout=layout_of(start), plans={"train": plan}, downlink={}, graphs={}
+        )
         (folder / f"{compression}-{kind}.program").write_bytes(pack_program(program))
         for number, model in enumerate(models[kind]):
             coded, _ = release(program, plan, model, {"train": SAMPLES}, start, {}, np.random.default_rng(number))

@@ -1,5 +1,6 @@
 """The Python environments that the contenders run in. Each is built once, with pip, and then kept."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,14 @@ def _board(name: str) -> None:
 def installed_bytes(python: Path) -> int:
     """The length of every file in the environment. It has no pip, and its interpreter is a link."""
     return sum(path.stat().st_size for path in python.parents[1].rglob("*") if path.is_file() and not path.is_symlink())
+
+
+def evict(name: str) -> None:
+    """Drop an environment's libraries from the page cache, as after a boot. What is cached affects what gets mapped."""
+    for path in (CACHE / name).rglob("*.so*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _environment(name: str, stamp: str, *requirements: str | Path) -> Path:

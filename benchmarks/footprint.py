@@ -52,10 +52,12 @@ def measure(name: str, environment: str, running: fleets.Running, rounds: int, i
 def device_rows(folder: Path, data: Path, settings: list[str], idle: float) -> list[Row]:
     names, rounds = workload.typical(data, 3), load_job(workload.JOB, settings).training.rounds
     small = settings + workload.cut_down(3, 1)
+    environments.evict("board-alone")
     with fleets.fedge(folder / "fleet", data, names, small, first="board-alone") as running:
         rows = [measure(fleets.FEDGE, "board-alone", running, rounds, idle)]
     job = workload.export(folder / "job", data, settings)
     for path, length in (fleets.LEGACY, -(-rounds // 3)), (fleets.MESSAGES, MESSAGE_ROUNDS):
+        environments.evict("flower-alone")
         with fleets.flower(path, job, [names[:1]] * length, first="flower-alone") as running:
             rows.append(measure(path, "flower-alone", running, length, idle))
     for row in rows:
