@@ -25,7 +25,7 @@ def test_every_job_key_is_documented():
 
 
 def test_every_command_and_status_field_is_documented():
-    commands = {command.callback.__name__ for command in app.registered_commands}
+    commands = set(app.commands)
     assert commands | set(Status.__struct_fields__) <= first_column("commands.md")
 
 

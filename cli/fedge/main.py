@@ -5,201 +5,188 @@ import os
 import signal
 import sqlite3
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
+import click
+from click import IntRange, argument, option
 from msgspec import json
-from typer import Argument, Exit, Option, Typer
 
 from fedge import api, display
 from fedge_coordinator.status import Status
 from fedge_core.errors import FedgeError
 from fedge_core.job_file import load_job
 
-COORDINATOR_EXTRA = {"torch", "onnx", "onnxscript", "safetensors", "threadpoolctl", "amqtt"}
+COORDINATOR_EXTRA = {"torch", "onnx", "onnxscript", "safetensors", "threadpoolctl", "amqtt", "rich"}
+PATH = click.Path(path_type=Path)
 
-app = Typer(
-    help="Federated learning for edge boards: train over MQTT, test on unseen sites, export to ONNX.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+FLEET = option(
+    "--dir",
+    "fleet",
+    required=True,
+    metavar="DIR",
+    callback=lambda _, __, folder: api.Fleet(folder),
+    help="The fleet's folder: keys, devices and runs.",
 )
-
-Dir = Annotated[Path, Option("--dir", metavar="DIR", help="The folder that holds the fleet: keys, devices and runs.")]
-JobFile = Annotated[Path, Argument(metavar="JOB", help="The job's TOML file.")]
-Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key of the job.")]
-Again = Annotated[bool, Option("--again", help="Start a new run even if this job already has one.")]
-Run = Annotated[int | None, Option(metavar="N", min=1, max=10**9, help="The run's number, if not the latest.")]
-Broker = Annotated[str | None, Option(metavar="URL", help="The MQTT broker, such as mqtts://user@host?ca=ca.pem.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+SET = option("--set", "overrides", multiple=True, metavar="SECTION.KEY=VALUE", help="Override a key of the job.")
+AGAIN = option("--again", is_flag=True, help="Start a new run even if this job already has one.")
+RUN = option("--run", type=IntRange(1, 10**9), metavar="N", help="The run's number, if not the latest.")
+BROKER = option("--broker", metavar="URL", help="The MQTT broker, such as mqtts://user@host?ca=ca.pem.")
+JSON = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class Engine(str, Enum):
-    onnx = "onnx"
-    torch = "torch"
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(version("fedge"))
-        raise Exit
-
-
-@app.callback()
-def options(
-    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
-) -> None:
-    pass
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fedge", message="%(version)s")
+def app() -> None:
+    """Federated learning for edge boards: train over MQTT, test on unseen sites, export to ONNX."""
 
 
 @app.command()
-def demo(dir: Annotated[Path | None, Option(help="An empty folder to work in [default: fedge-demo].")] = None) -> None:
+@option("--dir", "folder", type=PATH, help="An empty folder to work in [default: fedge-demo].")
+def demo(folder: Path | None) -> None:
     """Train on synthetic machines, with no set-up."""
     from fedge.demo import demo
     from fedge.progress import watching
 
     with watching() as watcher:
-        report = demo(dir, watcher)
+        report = demo(folder, watcher)
     _print(["", *report])
 
 
 @app.command()
-def simulate(
-    job: JobFile,
-    data: Annotated[Path, Option(help="A folder with a subfolder for each device.")],
-    dir: Dir,
-    set: Set = None,
-    again: Again = False,
-) -> None:
+@argument("job", type=PATH)
+@option("--data", type=PATH, required=True, help="A folder with a subfolder for each device.")
+@FLEET
+@SET
+@AGAIN
+def simulate(job: Path, data: Path, fleet: api.Fleet, overrides: Sequence[str], again: bool) -> None:
     """Run a job on a virtual fleet, on this machine."""
     from fedge.progress import watching
 
     with watching() as watcher:
-        status = api.Fleet(dir).simulate(load_job(job, set or ()), data, again=again, watcher=watcher)
+        status = fleet.simulate(load_job(job, overrides), data, again=again, watcher=watcher)
     _conclude(status)
 
 
 @app.command()
-def coordinator(
-    dir: Dir,
-    job: Annotated[Path | None, Argument(metavar="[JOB]", help="A job to start or resume.")] = None,
-    broker: Broker = None,
-    listen: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Where the embedded broker listens [default: 127.0.0.1:1883].")
-    ] = None,
-    once: Annotated[bool, Option("--once", help="Exit when the job ends, with status 0 only if it succeeded.")] = False,
-    set: Set = None,
-    again: Again = False,
-) -> None:
-    """Run the fleet's coordinator. Without --broker it starts an embedded one."""
+@argument("job", type=PATH, required=False)
+@FLEET
+@BROKER
+@option("--listen", metavar="HOST:PORT", help="Where the embedded broker listens [default: 127.0.0.1:1883].")
+@option("--once", is_flag=True, help="Exit when the job ends, with status 0 only if it succeeded.")
+@SET
+@AGAIN
+def coordinator(job: Path | None, fleet: api.Fleet, overrides: Sequence[str], **options: Any) -> None:
+    """Run the fleet's coordinator.
+
+    It starts or resumes JOB, and any job that is submitted. Without --broker it starts an embedded one.
+    """
     from fedge.progress import watching
 
-    if not job and (set or again):
+    if not job and (overrides or options["again"]):
         raise FedgeError("--set and --again need a job")
-    loaded = load_job(job, set or ()) if job else None
-    with suppress(*() if once else (KeyboardInterrupt,)):
+    loaded = load_job(job, overrides) if job else None
+    with suppress(*() if options["once"] else (KeyboardInterrupt,)):
         with watching() as watcher:
-            fleet = api.Fleet(dir)
-            status = fleet.coordinate(loaded, broker=broker, listen=listen, once=once, again=again, watcher=watcher)
+            status = fleet.coordinate(loaded, watcher=watcher, **options)
         _conclude(status)
 
 
 @app.command()
-def enroll(
-    name: Annotated[str, Argument(metavar="NAME", help="The device's name.")],
-    dir: Dir,
-    domain: Annotated[str | None, Option(help="Its site, plant or person [default: its own name].")] = None,
-    broker: Broker = None,
-) -> None:
+@argument("name")
+@FLEET
+@option("--domain", help="The device's site, plant or person [default: its own name].")
+@BROKER
+def enroll(name: str, fleet: api.Fleet, domain: str | None, broker: str | None) -> None:
     """Print a one-time token with which a device joins."""
-    print(api.Fleet(dir).enroll(name, domain, broker))
+    print(fleet.enroll(name, domain, broker))
 
 
 @app.command()
-def revoke(name: Annotated[str, Argument(metavar="NAME", help="The device's name.")], dir: Dir) -> None:
+@argument("name")
+@FLEET
+def revoke(name: str, fleet: api.Fleet) -> None:
     """Shut a device out of the fleet."""
-    api.Fleet(dir).revoke(name)
+    fleet.revoke(name)
     print(f"{name} is revoked")
 
 
 @app.command()
-def agent(
-    dir: Annotated[Path, Option(metavar="STATE", help="The folder that holds this device's key and state.")],
-    join: Annotated[str | None, Option(metavar="TOKEN", envvar="FEDGE_TOKEN", help="From `fedge enroll`.")] = None,
-    data: Annotated[Path | None, Option(help="The file or folder of this device's samples.")] = None,
-    broker: Broker = None,
-    engine: Annotated[Engine, Option(help="What runs the training.")] = Engine.onnx,
-    model: Annotated[Path | None, Option(help="For --engine torch: this board's copy of the model file.")] = None,
-    device: Annotated[str | None, Option(help="For --engine torch: such as cuda [default: cpu].")] = None,
-    threads: Annotated[int, Option(min=1, max=1024, help="Threads to train with.")] = 1,
-    memory: Annotated[
-        int | None, Option(metavar="MIB", min=64, max=2**30, help="Cap for training [default: 75% of the board's].")
-    ] = None,
-) -> None:
-    """Run a device's agent. Later starts need only --dir."""
+@option("--dir", type=PATH, required=True, metavar="STATE", help="The folder that holds this device's key and state.")
+@option("--join", metavar="TOKEN", envvar="FEDGE_TOKEN", show_envvar=True, help="From `fedge enroll`.")
+@option("--data", type=PATH, help="The file or folder of this device's samples.")
+@BROKER
+@option("--engine", type=click.Choice(["onnx", "torch"]), default="onnx", help="What runs the training.")
+@option("--model", type=PATH, help="For --engine torch: this board's copy of the model file.")
+@option("--device", help="For --engine torch: such as cuda [default: cpu].")
+@option("--threads", type=IntRange(1, 1024), default=1, metavar="N", help="Threads to train with.")
+@option("--memory", "memory_mib", type=IntRange(128, 2**30), metavar="MIB", help="Cap for training [default: 75%].")
+def agent(**options: Any) -> None:
+    """Run a device's agent.
+
+    Later starts need only --dir.
+    """
     with suppress(KeyboardInterrupt):
-        api.run_agent(
-            dir,
-            join=join,
-            data=data,
-            broker=broker,
-            engine=engine.value,
-            model=model,
-            device=device,
-            threads=threads,
-            memory_mib=memory,
-        )
+        api.run_agent(**options)
 
 
 @app.command()
-def submit(job: JobFile, dir: Dir, set: Set = None, again: Again = False) -> None:
+@argument("job", type=PATH)
+@FLEET
+@SET
+@AGAIN
+def submit(job: Path, fleet: api.Fleet, overrides: Sequence[str], again: bool) -> None:
     """Queue a job for the fleet's coordinator."""
-    fleet = api.Fleet(dir)
-    _print(display.summary(fleet.status(fleet.submit(load_job(job, set or ()), again=again)))[:1])
+    _print(display.summary(fleet.status(fleet.submit(load_job(job, overrides), again=again)))[:1])
 
 
 @app.command()
-def stop(dir: Dir, run: Run = None) -> None:
-    """Stop the run that is going. Submitting its job again resumes it."""
-    print(f"run {api.Fleet(dir).stop(run)} is stopped")
+@FLEET
+@RUN
+def stop(fleet: api.Fleet, run: int | None) -> None:
+    """Stop the run that is going.
+
+    Submitting its job again resumes it.
+    """
+    print(f"run {fleet.stop(run)} is stopped")
 
 
 @app.command()
-def runs(dir: Dir, as_json: AsJson = False) -> None:
+@FLEET
+@JSON
+def runs(fleet: api.Fleet, as_json: bool) -> None:
     """List the fleet's runs."""
-    found = api.Fleet(dir).runs()
-    _print([json.encode(found).decode()] if as_json else display.runs(found))
+    _print([json.encode(fleet.runs()).decode()] if as_json else display.runs(fleet.runs()))
 
 
 @app.command()
-def status(dir: Dir, run: Run = None, as_json: AsJson = False) -> None:
+@FLEET
+@RUN
+@JSON
+def status(fleet: api.Fleet, run: int | None, as_json: bool) -> None:
     """Show how a run stands, and each device."""
-    found = api.Fleet(dir).status(run)
-    _print([json.encode(found).decode()] if as_json else display.details(found))
+    _print([json.encode(fleet.status(run)).decode()] if as_json else display.details(fleet.status(run)))
 
 
 @app.command()
-def export(
-    dir: Dir,
-    output: Annotated[Path, Option("-o", "--output", help="The file to write.")] = Path("model.onnx"),
-    run: Run = None,
-) -> None:
+@FLEET
+@option("-o", "--output", type=PATH, default="model.onnx", show_default=True, help="The file to write.")
+@RUN
+def export(fleet: api.Fleet, output: Path, run: int | None) -> None:
     """Write a run's model as one ONNX file."""
-    print(f"wrote {output} ({display.size(api.Fleet(dir).export(output, run).stat().st_size)})")
+    print(f"wrote {output} ({display.size(fleet.export(output, run).stat().st_size)})")
 
 
 @app.command()
-def predict(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A file from `fedge export`.")],
-    input: Annotated[Path, Argument(metavar="INPUT", help="A data file, or a folder of them.")],
-) -> None:
-    """Print a line of JSON for each window or sample in the input."""
+@argument("model", type=PATH)
+@argument("input", type=PATH)
+def predict(model: Path, input: Path) -> None:
+    """Run an exported model on a file or folder.
+
+    Prints a line of JSON for each window or sample.
+    """
     _print(json.encode(prediction, enc_hook=str).decode() for prediction in api.predict(model, input))
 
 

@@ -28,8 +28,10 @@ def watching() -> Iterator[Watcher]:
             number = state.number
             log.info(_settings(state))
             bar.reset(task, total=state.job.training.rounds, completed=state.round)
-        if state.detail != detail and (detail := state.detail) and not state.finished:
-            log.info(detail)
+        # What follows a colon is a count or a list, which changes with each device that arrives.
+        if state.detail and state.detail.partition(":")[0] != detail.partition(":")[0] and not state.finished:
+            log.info(state.detail)
+        detail = state.detail
         for entry in entries:
             if live and entry.kind == "train":
                 bar.update(task, completed=state.round, description=_brief(state))

@@ -151,7 +151,6 @@ class Coordinator:
             device = self._devices[name] = replace(device, key=join.key)
             self._peers[name] = Peer(channel, now)
             self._effects.append(Admitted(device))
-            log.info("%s joined", name)
         elif device.key != join.key:
             answer = Refusal(shown, "its token is spent, as another agent has joined with it; a token works only once")
         self._emit(name, [channel.frame(answer)])

@@ -147,7 +147,9 @@ class Run:
         if state.phase.cohort:
             absent = sorted(self.waiting.difference(online)) if now - self._opened > NOTICE else []
             state.state = "running"
-            state.detail = f"waiting for {listed(absent)}, offline, until the deadline" if absent else ""
+            state.detail = (
+                f"waiting until the deadline for devices that are offline: {listed(absent)}" if absent else ""
+            )
         changed = checkpoint.entries or before != (state.state, state.detail, state.phase.serial)
         return checkpoint if changed else None
 

@@ -68,7 +68,7 @@ def obstacle(state: RunState, devices: Mapping[str, Device], online: Collection[
     )
     patience = training.deadline if expected and not training.min_devices else GATHERING
     names = listed([device.name for device in absent])
-    return (f"waiting up to {patience:g} s for {names}" if absent else ""), patience
+    return (f"waiting up to {patience:g} s for other devices: {names}" if absent else ""), patience
 
 
 def choose(state: RunState, devices: Mapping[str, Device]) -> dict[str, PlanName]:

@@ -70,6 +70,8 @@ class Service:
                     self._send(device, frame)
                 case Admitted(device):
                     self._store.spend_token(device)
+                    if not self._store.get("simulated"):
+                        log.info("%s joined", device.name)
                 case Presence(device, online):
                     self._presence[device] = online
                 case Checkpoint(state, blobs, entries):

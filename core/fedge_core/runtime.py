@@ -10,9 +10,20 @@ import onnxruntime
 Session: TypeAlias = onnxruntime.InferenceSession
 
 
+ARENA = 32 << 20  # bytes in the shared arena's first block, of which only the pages in use take up memory
+
+
+def share_arena() -> None:
+    """Let the sessions that follow take turns with the same scratch memory. It is kept until the process ends."""
+    kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    memory = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(0, 0, ARENA, -1))
+
+
 def open_session(model: bytes, threads: int = 1) -> Session:
     """A CPU session whose threads sleep when idle, instead of spinning."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.use_env_allocators", "1")
     options.intra_op_num_threads = threads
     # Handing a buffer on only to a tensor of the same size keeps it alive, and cold, in between. Without that, the
     # runtime packs all tensors into one block by their lifetimes, which is smaller and faster.

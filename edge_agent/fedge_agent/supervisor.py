@@ -22,6 +22,7 @@ class Supervisor:
         self._report = report
         self._process: subprocess.Popen[bytes] | None = None
         self._queue = SimpleQueue[Work | None]()
+        self._program: bytes | None = None
 
     def warm_up(self) -> None:
         if self._process and self._process.poll() is None:
@@ -34,13 +35,16 @@ class Supervisor:
                 [sys.executable, "-m", self._settings.module, json.encode(self._settings).decode()],
                 stdin=theirs.fileno(),
                 cwd=self._settings.shelf,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"},
                 start_new_session=True,
             )
         self._queue = SimpleQueue()
         Thread(target=self._relay, args=(self._process, Connection(ours.detach()), self._queue), daemon=True).start()
 
     def start(self, work: Work) -> None:
+        if self._program not in (None, work.task.program):
+            self.abort()  # a fresh worker for each program gives back the memory that the last one took
+        self._program = work.task.program
         self.warm_up()
         self._queue.put(work)
 

@@ -44,5 +44,7 @@ def serve(engine: Engine, given: WorkerSettings) -> None:
 
 if __name__ == "__main__":
     from fedge_agent.onnx_engine import OnnxEngine
+    from fedge_core.runtime import share_arena
 
+    share_arena()
     serve(OnnxEngine(settings().threads), settings())

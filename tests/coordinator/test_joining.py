@@ -85,4 +85,4 @@ def test_a_run_waits_for_boards_that_are_still_being_set_up(fleet, connect):
     fleet.submit(toys.job(training={"schedule": "paced"}))
     connect(tokens[0])
     with Store(fleet.dir) as store:
-        assert store.run().state.detail == "waiting up to 600 s for pump, unseen"
+        assert store.run().state.detail == "waiting up to 600 s for other devices: pump, unseen"
