@@ -6,7 +6,8 @@ A real update is one epoch of clipped SGD on a HAPT subject's windows, folded in
 adapts to its input, so Gaussian noise is measured too. A few distinct updates take turns, each read afresh from disk.
 
 Each trial is a fresh process with one thread. It times the work from the serialized tensors to the new mean: reading
-them in is left out, as are fedge's envelope and Flower's protobuf. fedge adds each update as it comes; Flower's
+them in is left out, as are fedge's envelope and Flower's protobuf, and what each then does with the mean (fedge codes
+a patch and stores it). fedge adds each update as it comes; Flower's
 interfaces take them all at once. Flower is credited with its fastest aggregation on each path, which is FedAvg's.
 Error is the distance from the exact mean change, over that change's length. In a run, fedge's devices carry what their
 coding left out into their next update.

@@ -41,6 +41,7 @@ def main() -> None:
                     "fleet": fleet,
                     "rounds": rounds,
                     "coding": ", keep ".join(map(str, wire.values())),
+                    "diverged": scores.count(0),
                     "accuracy": mean(scores),
                     "points_gained": mean(gaps),
                     "standard_error": stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else None,

@@ -1,7 +1,8 @@
 """Rounds and bytes to reach 97% on MNIST's test set: 784-200-200-10, 100 devices, 10 a round, one epoch, batch 10.
 
 The float32 rows are textbook FedAvg, which is what Flower sends, given all 600 digits of each device and the best
-learning rate and server momentum from a grid, picked on a seed of its own. The default keeps its validation split.
+learning rate and server momentum from a grid, picked on a seed of its own. Their bytes are 8 for each
+parameter of each update, with no headers. The default keeps its validation split, and its bytes are real frames.
 """
 
 from itertools import product
@@ -29,8 +30,9 @@ def main() -> None:
 
     grid = list(product(RATES, MOMENTA))
     trials = (Trial(given.data, "mnist iid", GRID_SEED, float32(*point, 100), TARGET) for point in grid)
-    found = {point: outcome.rounds for point, outcome in zip(grid, run_all(trials, given.processes), strict=True)}
-    plain, best = min((point for point in grid if not point[1]), key=found.get), min(grid, key=found.get)
+    outcomes = zip(grid, run_all(trials, given.processes), strict=True)
+    found = {point: outcome.rounds for point, outcome in outcomes if outcome.accuracy >= TARGET}
+    plain, best = min((point for point in found if not point[1]), key=found.get), min(found, key=found.get)
 
     contenders = [
         ("mnist iid", f"float32, lr {plain[0]}", float32(*plain, 200)),

@@ -20,7 +20,7 @@ from fedge_core.plan import GLOBAL, HYPER, START, Plan, PlanName, Program, pack_
 from fedge_export.compiler import compile_function
 from fedge_learning.learner import JobLearner, routines
 from fedge_learning.methods import settled
-from fedge_learning.network import MEAN, MODEL, STD, Network
+from fedge_learning.network import INPUT, MEAN, MODEL, STD, Network
 from fedge_learning.routine import Routine
 from fedge_learning.source import Source, importing
 from fedge_learning.weights import matching, read_weights
@@ -104,8 +104,7 @@ def _from_run(network: Network, job: Job, folder: Path, number: int) -> tuple[di
         notes.append(f"model.weights: run {number} had other classes, so its last layer is not used")
         weights = {name: value for name, value in weights.items() if name.rpartition(".")[0] != network.head}
     found, mismatches = matching(network, weights)
-    shape = network.tensors()[MEAN].shape
-    found |= {name: torch.tensor(model[name]).reshape(shape) for name in (MEAN, STD)}
+    found |= {name: torch.tensor(model[name]).reshape(network.tensors()[name].shape) for name in INPUT}
     return found, notes + mismatches, state.taught
 
 

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
+from math import inf
 
 from fedge_coordinator import schedule
 from fedge_coordinator.aggregate import Aggregate
@@ -46,7 +47,8 @@ class Run:
         self._aggregates: dict[tuple[PlanName, str | None], Aggregate] = {}  # by plan, and by held-out domain
         self._answers: dict[str, Result] = {}
         self._left_out: dict[str, str] = {}
-        self._opened = self._arrival = self._clock = now
+        self._opened = self._clock = now
+        self._held_up = inf  # since when the next phase has been waiting for devices, with none arriving
         if state.phase.cohort and state.phase.serial == serial:
             self._ask(now)
         else:
@@ -56,7 +58,7 @@ class Run:
         member = self.state.members.get(device.name)
         if not member:
             member = self.state.members[device.name] = Member(device.domain, boot)
-            self._arrival = now
+            self._held_up = inf
         if member.boot != boot:
             member.boot, member.problem = boot, ""
         member.domain, member.away = device.domain, False
@@ -168,9 +170,8 @@ class Run:
     def _open(self, now: float, devices: Mapping[str, Device], online: Collection[str]) -> None:
         state = self.state
         obstacle, patience = schedule.obstacle(state, devices, online)
-        if not obstacle:
-            self._arrival = now
-        elif now - self._arrival < patience:
+        self._held_up = min(self._held_up, now) if obstacle else inf
+        if obstacle and now - self._held_up < patience:
             state.state, state.detail = "waiting", obstacle
             return
         if not (cohort := schedule.choose(state, devices)):

@@ -70,6 +70,8 @@ def _grid_forecast(values: Array) -> Array:
     # A nonzero element costs its position, its sign, and its size, which we take to be geometric.
     level = np.maximum(1, total / np.maximum(count, 1) / STEPS + 0.2)
     position, magnitude = _entropy(np.array([count / len(values), 1 / level]))
+    # Bins make the energy a little wrong, which would matter where almost all of it has to be carried.
+    energy *= np.dot(values, values) / max(energy[0], TINY)
     return np.array([len(values) * position + count * (1 + level * magnitude), energy - count * STEPS**2 / 10])
 
 

@@ -11,8 +11,7 @@ class NarrowSum:
     SCALE = 2.0**30
     RANGE = 2.0**32
     EXACT = 2.0**53  # float64 holds every whole number below this
-    RANKS = 256  # outer products that are gathered for one matrix product
-    BLOCK = 2**17  # elements of that product made at a time, so that they stay in the cache
+    BLOCK = 2**17  # elements of a matrix product made at a time, so that they stay in the cache
 
     def __init__(self, size: int) -> None:
         self._words = np.zeros(size, np.int64)
@@ -26,7 +25,8 @@ class NarrowSum:
         """Add left' right, where `right` holds whole numbers, without ever forming one update's matrix."""
         left = np.rint(left * (weight * self.SCALE))
         bound = product_bound(left, right)
-        if self._bound + bound >= self.EXACT or sum(len(held) for held, _ in self._factors) >= self.RANKS:
+        # Factors are gathered for one large product, until they would take half as much memory as the sum.
+        if self._bound + bound >= self.EXACT or 2 * sum(a.size + b.size for a, b in self._factors) >= self._words.size:
             self._multiply_out()
         self._factors.append((left, right.copy()))
         self._bound += bound

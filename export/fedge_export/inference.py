@@ -3,10 +3,12 @@
 import logging
 import warnings
 from collections.abc import Mapping
+from copy import deepcopy
 
 import numpy as np
 import onnx
 import torch
+from onnx import helper
 from torch import Tensor, nn
 
 from fedge_core.errors import CompileError
@@ -19,17 +21,30 @@ TOLERANCE = 1e-3  # on outputs between 0 and 1
 
 def export_inference(module: nn.Module, examples: Tensor, output: str, metadata: Mapping[str, str]) -> bytes:
     """`examples` are at least 17 plausible inputs. The file takes any batch size."""
+    module.eval()
+    model = _exported(module, examples[:3], output, any_batch=True)
+    if not model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        model = _sample_by_sample(_exported(module, examples[:1], output, any_batch=False))
+    model.ir_version = IR_VERSION
+    helper.set_model_props(model, dict(metadata))
+    onnx.checker.check_model(model)
+    content: bytes = model.SerializeToString()
+    _check(content, module, examples)
+    return content
+
+
+def _exported(module: nn.Module, example: Tensor, output: str, *, any_batch: bool) -> onnx.ModelProto:
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
-                module.eval(),
-                (examples[:3],),
+                module,
+                (example,),
                 input_names=["x"],
                 output_names=[output],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes=({0: torch.export.Dim("batch")},) if any_batch else None,
                 opset_version=OPSET,
                 dynamo=True,
                 external_data=False,
@@ -39,14 +54,24 @@ def export_inference(module: nn.Module, examples: Tensor, output: str, metadata:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise CompileError(f"torch cannot export this model to ONNX: {cause}") from error
     assert program
-    model = program.model_proto
+    model: onnx.ModelProto = program.model_proto
     _strip(model)
-    model.ir_version = IR_VERSION
-    onnx.helper.set_model_props(model, dict(metadata))
-    onnx.checker.check_model(model)
-    content: bytes = model.SerializeToString()
-    _check(content, module, examples)
-    return content
+    return model
+
+
+def _sample_by_sample(single: onnx.ModelProto) -> onnx.ModelProto:
+    """For code that torch can only export for one batch size, such as any with `len(x)`: a loop over the batch."""
+    ends = [deepcopy(end) for end in (single.graph.input[0], single.graph.output[0])]
+    for end in ends:
+        end.type.tensor_type.shape.dim[0].dim_param = "batch"
+    body = onnx.compose.add_prefix_graph(single.graph, "sample/")
+    nodes = [
+        helper.make_node("Constant", [], ["axis"], value_ints=[1]),
+        helper.make_node("Unsqueeze", [ends[0].name, "axis"], ["samples"]),
+        helper.make_node("Scan", ["samples"], ["answers"], body=body, num_scan_inputs=1),
+        helper.make_node("Squeeze", ["answers", "axis"], [ends[1].name]),
+    ]
+    return helper.make_model(helper.make_graph(nodes, "batch", ends[:1], ends[1:]), opset_imports=single.opset_import)
 
 
 def _strip(model: onnx.ModelProto) -> None:
@@ -61,8 +86,6 @@ def _strip(model: onnx.ModelProto) -> None:
 
 def _check(content: bytes, module: nn.Module, examples: Tensor) -> None:
     session = open_session(content)
-    if isinstance(fixed := session.get_inputs()[0].shape[0], int):
-        raise CompileError(f"the model's code fixes the batch size, so its export would take only batches of {fixed}")
     for size in CHECKED_BATCHES:
         with torch.no_grad():
             expected = module(examples[:size]).numpy()

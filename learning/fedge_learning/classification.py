@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fedge_core.plan import Split
 from fedge_core.tensors import Tensors
-from fedge_learning.network import MEAN, STD, Named, Network, normalize
+from fedge_learning.network import LIMIT, MEAN, STD, Named, Network, normalize
 from fedge_learning.routine import Routine, summed
 
 LOSS, CONFUSION = "local/loss", "local/confusion"
@@ -57,13 +57,15 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    limit: Tensor
 
     def __init__(self, network: Network, tensors: Named) -> None:
         super().__init__()
         self.module = network.with_values(tensors)
         self.register_buffer("mean", tensors[MEAN])
         self.register_buffer("std", tensors[STD])
+        self.register_buffer("limit", tensors[LIMIT])
 
     def forward(self, x: Tensor) -> Tensor:
-        scores: Tensor = self.module(normalize(x, self.mean, self.std))
+        scores: Tensor = self.module(normalize(x, self.mean, self.std, self.limit))
         return scores.softmax(1)

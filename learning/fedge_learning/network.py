@@ -1,7 +1,7 @@
 """A torch module seen as a pure function of named tensors, with the fleet's normalization in front of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from math import prod
 
 import torch
@@ -18,13 +18,15 @@ from fedge_learning.source import Source, blamed_on_model
 Named = Mapping[str, Tensor]
 Function = Callable[[Named], dict[str, Tensor]]
 
-MODEL, MEAN, STD = "model/", "input/mean", "input/std"
+MODEL = "model/"
+INPUT = MEAN, STD, LIMIT = "input/mean", "input/std", "input/limit"
 
 
 class Network:
     def __init__(self, job: Job, source: Source | None) -> None:
         self.shape = job.data.sample_shape
         self.classes = len(job.data.classes)
+        self.statistics: list[str] = []
         name = job.model.name.rpartition(":")[2]
         with seeded(job.seed) as self.draws:
             self.module = build(job, source)
@@ -40,16 +42,17 @@ class Network:
         """Some scores for made-up weights and samples. They tell whether a model built again is the same function."""
         values = self.tensors()
         for number, (name, value) in enumerate(values.items()):
-            if value.is_floating_point():
-                reach = (3 / value[0].numel()) ** 0.5 if value.ndim > 1 and name != STD else 0
+            if value.is_floating_point() and value.numel() and name not in INPUT:
+                reach = (3 / value[0].numel()) ** 0.5 if value.ndim > 1 else 0
                 values[name] = _made_up(value.shape, number, *((-reach, reach) if reach else (0.5, 1)))
+            elif name not in INPUT and not value.ndim:
+                values[name] = torch.ones_like(value)  # a counter
         with torch.no_grad(), seeded(0):
             scores, _ = self(values, _made_up((2, *self.shape), len(values), -2, 2), train=False)
         return tuple(scores[:, :4].flatten().tolist())
 
     def require(self, behaviour: tuple[float, ...]) -> None:
-        found, expected = torch.tensor(self.behaviour()), torch.tensor(behaviour)
-        if not torch.allclose(found, expected, 0, 1e-3 * expected.nan_to_num().abs().max().item(), equal_nan=True):
+        if not _same(self.behaviour(), behaviour):
             raise JobError(
                 "the model no longer computes what it did when the job was submitted; "
                 "a package or file that it uses has changed, or it draws random numbers from a generator of its own"
@@ -61,7 +64,11 @@ class Network:
         held = [*self.module.named_parameters(), *self.module.named_buffers()]
         channels = (self.shape[0],) + (1,) * (len(self.shape) - 1)
         tensors = {MODEL + name: value.detach() for name, value in held if name in saved}
-        return tensors | {MEAN: torch.zeros(channels), STD: torch.ones(channels)}
+        return tensors | {
+            MEAN: torch.zeros(channels),
+            STD: torch.ones(channels),
+            LIMIT: torch.tensor(torch.finfo().max),
+        }
 
     def __call__(
         self, tensors: Named, x: Tensor, *, train: bool, weights: Named | None = None
@@ -71,12 +78,13 @@ class Network:
         values |= {name: values[name].clone() for name in self.statistics}
         state = {name.removeprefix(MODEL): value for name, value in values.items()}
         self.module.train(train)
-        scores = functional_call(self.module, state, (normalize(x, tensors[MEAN], tensors[STD]),))
+        scores = functional_call(self.module, state, (normalize(x, *(tensors[name] for name in INPUT)),))
         return scores, {name: state[name.removeprefix(MODEL)].detach() for name in self.statistics}
 
     def with_values(self, tensors: Named) -> nn.Module:
         """A copy of the module that holds `tensors`, ready for inference."""
-        module = deepcopy(self.module).eval()
+        module = deepcopy(self.module)
+        module.eval()  # not chained, since an override of `train` may return nothing
         for name, value in module.state_dict().items():
             if MODEL + name in tensors:
                 value.copy_(tensors[MODEL + name])
@@ -87,8 +95,9 @@ class Network:
         outputs: dict[nn.Module, Tensor] = {}
         linear: dict[nn.Module, str] = {m: name for name, m in self.module.named_modules() if isinstance(m, nn.Linear)}
         hooks = [layer.register_forward_hook(lambda layer, _, out: outputs.update({layer: out})) for layer in linear]
+        self.module.eval()
         with torch.no_grad():
-            scores = self.module.eval()(probe)
+            scores = self.module(probe)
         for hook in hooks:
             hook.remove()
         if not isinstance(scores, Tensor) or scores.shape != (len(probe), self.classes):
@@ -101,18 +110,38 @@ class Network:
 
     def _find_what_training_changes(self, probe: Tensor) -> tuple[list[str], list[str]]:
         """The parameters that get a gradient, and the buffers that a forward pass rewrites."""
-        before, module = self.tensors(), deepcopy(self.module).train()
+        trial = copy(self)
+        module = trial.module = deepcopy(self.module)
+        module.train()
+        stamps = {name: (value.data_ptr(), value._version) for name, value in module.named_parameters()}
         loss = module(probe).sum()
+        for name, value in module.named_parameters():
+            if stamps.get(name) != (value.data_ptr(), value._version):
+                raise JobError(
+                    f"the model's forward pass overwrites its parameter {name}; "
+                    "compute the changed weight in a variable of its own, or use torch.nn.utils.parametrize"
+                )
         if loss.requires_grad:
             loss.backward()
-        trained = [MODEL + name for name, value in module.named_parameters() if value.grad is not None]
+        if not _same(trial.behaviour(), self.behaviour()):
+            raise JobError(
+                "training changes something in the model that is not in its state dict, so it could be neither "
+                "averaged nor exported; keep it in a buffer, without persistent=False"
+            )
+        before, parameters = self.tensors(), module.named_parameters()
+        trained = [MODEL + name for name, value in parameters if value.grad is not None and value.numel()]
         buffers = {MODEL + name: value for name, value in module.named_buffers() if MODEL + name in before}
         return trained, [name for name, value in buffers.items() if not torch.equal(value, before[name])]
+
+
+def _same(found: Sequence[float], expected: Sequence[float]) -> bool:
+    wanted = torch.tensor(expected)
+    return torch.allclose(torch.tensor(found), wanted, 0, 1e-3 * wanted.nan_to_num().abs().max().item(), equal_nan=True)
 
 
 def _made_up(shape: Sequence[int], seed: int, low: float, high: float) -> Tensor:
     return torch.from_numpy(Drawn("uniform", low, high, seed).values(prod(shape))).reshape(tuple(shape))
 
 
-def normalize(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    return (x - mean) / std
+def normalize(x: Tensor, mean: Tensor, std: Tensor, limit: Tensor) -> Tensor:
+    return ((x - mean) / std).clamp(-limit, limit)

@@ -46,7 +46,9 @@ def importing(source: Source | None) -> Iterator[None]:
     if not source:
         yield
         return
-    folder, known = source.path.parent, set(sys.modules)
+    folder = source.path.parent
+    # The caller's script may have imported the same files already. The model must read them for itself.
+    hidden = {name: sys.modules.pop(name) for name in _imported_from(folder)}
     with TemporaryDirectory() as stored:
         for name, text in source.imports.items():
             Path(stored, name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,13 +61,21 @@ def importing(source: Source | None) -> Iterator[None]:
             yield
         finally:
             sys.path, sys.dont_write_bytecode = saved
-            for name in sys.modules.keys() - known:
-                file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-                stem = name.replace(".", "/")
-                for own in f"{stem}.py", f"{stem}/__init__.py":
-                    if file in (folder / own, Path(stored, own)):
-                        source.imports[own] = file.read_bytes()
-                        del sys.modules[name]
+            for place in folder, Path(stored):
+                for name, file in _imported_from(place).items():
+                    source.imports[file] = (place / file).read_bytes()
+                    del sys.modules[name]
+            sys.modules.update(hidden)
+
+
+def _imported_from(folder: Path) -> dict[str, str]:
+    """The loaded modules that `folder` supplies by their name, and the path of each one's file from there."""
+    return {
+        name: file
+        for name, module in list(sys.modules.items())
+        for file in (name.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+        if getattr(module, "__dict__", {}).get("__file__") == f"{folder}/{file}"
+    }
 
 
 @contextmanager

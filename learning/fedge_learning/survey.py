@@ -1,7 +1,8 @@
 """A run's first phase: the training devices' sums give each channel's mean and spread across the fleet.
 
 One glitch, such as a 65535 among readings near 1, would swamp the spread and flatten everyone's data. So a device
-goes over its data again, leaving out of its sums whatever lay absurdly far from its own mean.
+goes over its data again, leaving out of its sums whatever lay absurdly far from its own mean. The model then
+clips its input at the same distance, so such values, glitches or real, still stand out but cannot swamp it either.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ from fedge_core.job import Job
 from fedge_core.learner import Proposal, Tally
 from fedge_core.plan import Stage
 from fedge_learning.classification import one_hot
-from fedge_learning.network import MEAN, STD, Named, Network
+from fedge_learning.network import LIMIT, MEAN, STD, Named, Network
 from fedge_learning.routine import Routine, summed
 
 COUNT, SUM, SQUARES, CLASSES, CENTRE, TIGHTNESS = (
@@ -60,9 +61,10 @@ def server(job: Job, tally: Tally) -> Proposal:
     samples = tally.totals[CLASSES]
     notes = [f'no training device has samples of "{name}"' for name in np.array(job.data.class_names)[samples == 0]]
     far = count < samples.sum() * np.prod(job.data.sample_shape[1:])
-    if far.any() and job.data.channels:
+    if far.any() and job.data.channels and job.data.normalize:
         notes.append(
             f"a few values of {', '.join(np.array(job.data.channels)[far])} lie over {OUTLIER} deviations from their "
-            "device's mean; they are left out of normalization, and may be glitches"
+            "device's mean; they may be glitches, and the model sees them clipped"
         )
-    return Proposal(values={MEAN: mean.reshape(shape), STD: std.reshape(shape)}, notes=tuple(notes))
+    values = {MEAN: mean.reshape(shape), STD: std.reshape(shape), LIMIT: np.array(OUTLIER)}
+    return Proposal(values=values, notes=tuple(notes))

@@ -184,12 +184,13 @@ def test_a_simulation_that_could_never_start_is_refused(tmp_path, waves, change,
         Fleet(tmp_path).simulate(toys.job(**change), waves)
 
 
-def test_a_run_pauses_while_most_of_its_devices_are_cut_off(tmp_path, waves):
+@pytest.mark.parametrize("training", [{"schedule": "paced"}, {"schedule": "sync", "deadline": 200}])
+def test_a_run_pauses_while_most_of_its_devices_are_cut_off(tmp_path, waves, training):
     cut = {"frames": 0}
 
     def watcher(state, entries):
         if entries and state.round == 1:
-            cut["frames"] = 30  # some minutes of polls and heartbeats
+            cut["frames"] = 40  # some minutes of polls and heartbeats
 
     def link(name, _):
         if name in ("d1", "d2") and cut["frames"]:
@@ -197,7 +198,7 @@ def test_a_run_pauses_while_most_of_its_devices_are_cut_off(tmp_path, waves):
             return []
         return [0.01]
 
-    toys.run(tmp_path, waves, toys.job(training={"schedule": "paced", "rounds": 8}), link=link, watcher=watcher)
+    toys.run(tmp_path, waves, toys.job(training=training | {"rounds": 8}), link=link, watcher=watcher)
     assert [entry.counted for entry in trained(tmp_path)].count(("d0",)) == 1
 
 
@@ -218,8 +219,9 @@ def test_a_run_with_no_held_out_score_has_not_succeeded(tmp_path, waves):
     assert "no held-out domain could be scored; unseen: " in status.detail
 
 
-def test_a_glitch_in_one_row_does_not_flatten_the_fleets_data(tmp_path):
-    job = toys.job(training={"rounds": 10})
+@pytest.mark.parametrize("method", [None, "fedavg"])
+def test_a_glitch_in_one_row_swamps_neither_normalization_nor_training(tmp_path, method):
+    job = toys.job(training={"rounds": 10, "method": method})
     for seed, name in enumerate(("d0", "d1", "unseen")):
         toys.write_waves(tmp_path / "data" / name, seed, rows=1000)
     toys.run(tmp_path / "clean", tmp_path / "data", job)

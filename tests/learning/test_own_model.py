@@ -1,6 +1,8 @@
 """Users' own models and starting weights."""
 
 import re
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
 
 import numpy as np
 import onnxruntime
@@ -16,10 +18,6 @@ from fedge_learning.models import build
 from fedge_learning.source import Source
 from fedge_learning.torch_engine import TorchEngine
 
-BRANCHING = toys.OWN_MODEL.replace(
-    "        return self.head(", "        if x.sum() > 1e9:\n            x = -x\n        return self.head("
-)
-
 
 @pytest.fixture
 def own(tmp_path):
@@ -31,6 +29,13 @@ def own(tmp_path):
         return toys.job(model=model, training=training or {}, data=data or {})
 
     return make
+
+
+def with_line(line):
+    return toys.OWN_MODEL.replace("        return self.head(", f"        {line}\n        return self.head(")
+
+
+BRANCHING = with_line("x = -x if x.sum() > 1e9 else x")
 
 
 def module_of(job):
@@ -72,6 +77,14 @@ def test_the_torch_engine_runs_only_the_boards_own_copy_of_the_very_same_file(ow
         ({"text": "class Net(:"}, "SyntaxError"),
         ({"text": toys.OWN_MODEL.replace("Conv1d(2", "Conv1d(5")}, "fails on a batch of shape [4, 2, 16] at net.py"),
         ({"text": toys.OWN_MODEL.replace(".mean(2)", ".mean(2).squeeze()")}, "for a batch of 1 it returns shape [3]"),
+        (
+            {"text": with_line("self.head.weight.data = self.head.weight.data.renorm(2, 0, 9)")},
+            "overwrites its parameter head.weight",
+        ),
+        (
+            {"text": with_line('self.seen = getattr(self, "seen", 0) + self.training; x = x + self.seen')},
+            "not in its state dict",
+        ),
         ({"weights": "absent.pt"}, "model.weights: cannot read absent.pt"),
         ({"weights": "run:4"}, "there is no run 4"),
         ({"training": {"method": "scafold"}}, 'did you mean "scaffold"?'),
@@ -187,15 +200,20 @@ class Net(nn.Module):
         self.body, self.head = nn.Linear(32, 32), nn.Linear(32, 3)
 
     def forward(self, x):
-        return self.head(bend(self.body(x.flatten(1) @ self.mix)))
+        return self.head(bend(self.body(x.reshape(len(x), -1) @ self.mix)))
+
+    def train(self, mode=True):
+        super().train(mode)
 """
 
 
-def test_the_export_is_the_trained_model_despite_hidden_tensors_and_edited_imports(own, tmp_path, waves):
+def test_the_export_is_the_trained_model_despite_awkward_code_and_edited_imports(own, tmp_path, waves, monkeypatch):
     fleet, part = Fleet(tmp_path / "fleet"), tmp_path / "parts" / "activation.py"
     part.parent.mkdir()
     (part.parent / "__init__.py").touch()
     part.write_text("from torch import relu as bend")
+    for name, file in ("parts", "__init__.py"), ("parts.activation", "activation.py"):  # as the user's script might
+        monkeypatch.setitem(sys.modules, name, module_from_spec(spec_from_file_location(name, part.parent / file)))
     status = fleet.simulate(own(HIDDEN), waves)
     part.write_text("from torch import tanh as bend")
     session = onnxruntime.InferenceSession(fleet.export(tmp_path / "model.onnx"))
