@@ -53,8 +53,11 @@ def device_rows(folder: Path, data: Path, settings: list[str], idle: float) -> l
     names, rounds = workload.typical(data, 3), load_job(workload.JOB, settings).training.rounds
     small = settings + workload.cut_down(3, 1)
     environments.evict("board-alone")
-    with fleets.fedge(folder / "fleet", data, names, small, first="board-alone") as running:
-        rows = [measure(fleets.FEDGE, "board-alone", running, rounds, idle)]
+    rows = []
+    # The kernel maps more of a library's pages when it already holds them, as it does on a second start.
+    for name, seconds in (fleets.FEDGE, idle), (f"{fleets.FEDGE}, started again", 1):
+        with fleets.fedge(folder / f"fleet{len(rows)}", data, names, small, first="board-alone") as running:
+            rows.append(measure(name, "board-alone", running, rounds, seconds))
     job = workload.export(folder / "job", data, settings)
     for path, length in (fleets.LEGACY, -(-rounds // 3)), (fleets.MESSAGES, MESSAGE_ROUNDS):
         environments.evict("flower-alone")

@@ -2,15 +2,14 @@
 
     python benchmarks/step.py [--models cnn1d,gru] [--sizes usual] [--seconds 3] [--out FILE]
 
-A step is the forward pass, cross-entropy, the backward pass and SGD with momentum. Both sides train the same model
-on the same data, in alternating bursts, and the figure is the median CPU time of a step. torch is credited with
-the fastest of its forms: each of SGD's three implementations, and for images both memory formats.
+A step is the forward pass, cross-entropy, the backward pass, clipping and SGD, as by default. Both sides train the
+same model on the same data, in alternating bursts, and the figure is the median CPU time of a step. torch is credited
+with the fastest of its forms: each of SGD's three implementations, and for convolutions both memory formats. To get
+channels-last, the 1-D CNN is rewritten for it as a 2-D one over a single row.
 """
 
-import argparse
 import ctypes
 import itertools
-import json
 import platform
 import statistics
 import time
@@ -18,22 +17,21 @@ from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 
-import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor, nn
 
+import report
 import step_models
 from fedge_core.job import Data, Job, Model, Training
 from fedge_core.packing import compress
-from fedge_core.runtime import onnxruntime, open_session
+from fedge_core.runtime import open_session
 from fedge_export.compiler import compile_function
+from fedge_learning.methods.fedavg import RECIPE
 from fedge_learning.network import Function, Network
 from fedge_learning.source import Source
 from fedge_learning.step import optimizer_state, training_step
 
-LR, MOMENTUM = 0.001, 0.9
+LR, CLIP = 0.001, RECIPE.defaults["clip"]
 BATCHES = 8  # with random labels, so that the loss stays high and gradients never become subnormal
 BURST = 0.05  # seconds
 
@@ -49,13 +47,13 @@ def prepare(size: str, name: str) -> tuple[nn.Module, Function, dict[str, Tensor
         name=name,
         data=Data(kind="arrays", shape=shape[1:], classes=tuple(range(step_models.CLASSES))),
         model=Model(name="step_models.py:build", args={"size": size, "name": name}),
-        training=Training(batch_size=shape[0], momentum=MOMENTUM),
+        training=Training(batch_size=shape[0], clip=CLIP),
     )
     network = Network(job, Source.read(Path(step_models.__file__)))
     batches = [(torch.randn(shape), torch.randint(step_models.CLASSES, shape[:1])) for _ in range(BATCHES)]
     tensors = network.tensors() | optimizer_state(network, job.training)
     tensors |= {"batch/x": batches[0][0], "batch/y": batches[0][1]}
-    tensors |= {"hyper/lr": torch.tensor(LR), "hyper/momentum": torch.tensor(MOMENTUM)}
+    tensors |= {"hyper/lr": torch.tensor(LR), "hyper/clip": torch.tensor(CLIP)}
     return network.module, training_step(network, job.training), tensors, batches
 
 
@@ -73,16 +71,32 @@ def compiled_step(graph: bytes, tensors: dict[str, Tensor], batches: Batches) ->
     return step
 
 
+def over_one_row(layer: nn.Module) -> nn.Module:
+    match layer:
+        case nn.Conv1d():
+            geometry = (1, *layer.kernel_size), (1, *layer.stride), (0, *layer.padding)
+            return nn.Conv2d(layer.in_channels, layer.out_channels, *geometry)
+        case nn.MaxPool1d():
+            return nn.MaxPool2d((1, layer.kernel_size))
+        case nn.AdaptiveAvgPool1d():
+            return nn.AdaptiveAvgPool2d(1)
+    return layer
+
+
 def eager_step(module: nn.Module, batches: Batches, implementation: str, layout: torch.memory_format) -> Step:
+    if layout == torch.channels_last and batches[0][0].dim() == 3:
+        module, batches = nn.Sequential(*map(over_one_row, module)), [(x[:, :, None], y) for x, y in batches]
     module = deepcopy(module).train().to(memory_format=layout)
+    parameters = list(module.parameters())
     options = {"foreach": False} if implementation == "loop" else {implementation: True}
-    optimizer = torch.optim.SGD(module.parameters(), LR, MOMENTUM, **options)
+    optimizer = torch.optim.SGD(parameters, LR, **options)
     data = itertools.cycle([(x.contiguous(memory_format=layout), y) for x, y in batches])
 
     def step() -> None:
         x, y = next(data)
         optimizer.zero_grad()
         nn.functional.cross_entropy(module(x), y).backward()
+        nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
         optimizer.step()
 
     return step
@@ -109,7 +123,7 @@ def measure(size: str, name: str, seconds: float) -> dict:
     graph = compile_function(function, tensors)
     compile_seconds = time.process_time() - start
 
-    layouts = [torch.contiguous_format] + [torch.channels_last] * (batches[0][0].dim() == 4)
+    layouts = [torch.contiguous_format] + [torch.channels_last] * (batches[0][0].dim() == 4 or name == "cnn1d")
     forms = {
         f"{implementation}, {str(layout).removeprefix('torch.')}": eager_step(module, batches, implementation, layout)
         for implementation, layout in itertools.product(("loop", "foreach", "fused"), layouts)
@@ -141,33 +155,19 @@ def keep_freed_memory() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = report.parser(__doc__)
     parser.add_argument("--models", default=",".join(step_models.SIZES["usual"]))
     parser.add_argument("--sizes", default=",".join(step_models.SIZES))
     parser.add_argument("--seconds", type=float, default=3, help="of timing for each side of each row")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "step.json")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
 
-    rows, means = [], {}
-    table = Table("size", "model", "batch", "torch ms", "fedge ms", "speedup", "compile s", "graph kB", "torch's form")
+    rows = []
     for size in arguments.sizes.split(","):
         found = [measure(size, name, arguments.seconds) for name in arguments.models.split(",")]
-        for row in found:
-            figures = [row[key] for key in ("torch_ms", "fedge_ms", "speedup", "compile_s")] + [
-                row["graph_bytes"] / 1e3
-            ]
-            table.add_row(size, row["model"], str(row["batch"]), *(f"{x:.2f}" for x in figures), row["torch_form"])
-        means[size] = statistics.geometric_mean(row["speedup"] for row in found)
-        table.add_row(size, "geometric mean", "", "", "", f"{means[size]:.2f}", end_section=True)
-        rows += found
-    Console(width=150).print(table)
-
-    versions = {"torch": torch.__version__, "onnxruntime": onnxruntime.__version__, "numpy": np.__version__}
-    result = {"machine": platform.machine(), "versions": versions, "geometric_mean": means, "rows": rows}
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    arguments.out.write_text(json.dumps(result, indent=2) + "\n")
+        rows += [*found, {"size": size, "geometric_mean": statistics.geometric_mean(row["speedup"] for row in found)}]
+    report.write("step", rows, arguments.out)
 
 
 if __name__ == "__main__":
