@@ -1,6 +1,6 @@
 """What each coding saves and loses against the same recipe uncompressed, over paired seeds, in simulation.
 
-The default was chosen without CWRU, the non-IID split of MNIST, HAPT's held-out subjects or any run this long.
+The default was chosen on HAPT's training subjects and IID MNIST, in runs of up to 60 rounds, and without CWRU.
 """
 
 from statistics import mean, stdev
@@ -13,6 +13,7 @@ FIXED = [{"compression": f"{bits}bit"} for bits in (8, 4, 2, 1)] + [{"compressio
 CASES = {
     "hapt": ("hapt", 60, FIXED),
     "cwru": ("cwru", 30, []),
+    "cwru-150": ("cwru", 150, []),
     "non-iid": ("mnist non-iid", 200, []),
     "long": ("hapt", 500, []),
 }

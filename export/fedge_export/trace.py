@@ -116,7 +116,11 @@ class _Tracer(Interceptor):
                     self._views[tensor] = _View(func, args[0], args[1:], kwargs, slot)
             return result
         # A graph cannot raise, so assertions hold only while tracing.
-        if name in FACTORIES or name == "_assert_async" or not any(map(self.is_traced, _tensors([args, list(kwargs.values())]))):
+        if (
+            name in FACTORIES
+            or name == "_assert_async"
+            or not any(map(self.is_traced, _tensors([args, list(kwargs.values())])))
+        ):
             result = func(*args, **kwargs)
             return result.zero_() if "empty" in name else result  # Stale memory would make the graph's bytes vary.
         if torch.Tag.data_dependent_output in func.tags:
