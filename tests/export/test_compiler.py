@@ -180,7 +180,7 @@ def test_a_function_with_hidden_state_is_refused():
 def test_a_deep_network_is_not_refused_for_its_near_ties(gradient_function):
     blocks = [(nn.Conv1d(32, 32, 5, padding=2), nn.BatchNorm1d(32), nn.ReLU(), nn.MaxPool1d(3, 1, 1)) for _ in range(8)]
     model = nn.Sequential(*(layer for block in blocks for layer in block))
-    compile_function(*gradient_function(model, torch.randn(16, 32, 128)))
+    assert compile_function(*gradient_function(model, torch.randn(16, 32, 128)))
 
 
 def test_a_cached_graph_is_not_traced_again(examples, tmp_path, monkeypatch):
