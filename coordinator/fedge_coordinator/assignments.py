@@ -35,6 +35,7 @@ class Assignment:
     moved: float = -inf  # when a transfer of it or of its result last did
     moved_bytes: int = 0
     moved_seconds: float = 0.0
+    offered: float | None = None  # when its result first was, if that is too long to come whole
     void: bool = False  # its result can no longer count, but the device keeps the model only if it does the task
 
     def is_under_way(self, deadline: float, now: float) -> bool:
@@ -88,6 +89,10 @@ class Assignments:
         if assignment := self.held.get(name):
             assignment.moved_seconds += min(now - assignment.moved, PAUSE) if assignment.moved_bytes else 0.0
             assignment.moved, assignment.moved_bytes = now, assignment.moved_bytes + size
+
+    def note_offer(self, name: str, now: float) -> None:
+        if assignment := self.held.get(name):
+            assignment.offered = assignment.offered or now
 
     def expire(self, deadline: float, now: float) -> None:
         """End the tasks that nothing waits for, and that have had their time."""

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Mapping
 
-from fedge_coordinator import consent, schedule
+from fedge_coordinator import consent, schedule, timings
 from fedge_coordinator.assignments import Assignment
 from fedge_coordinator.ledger import Ledger, freshness
 from fedge_coordinator.pace import learn_link, learn_speed
 from fedge_coordinator.planner import HEADERS
-from fedge_coordinator.records import Device, Entry, Member, RunState
+from fedge_coordinator.records import Device, Entry, Member, RunState, Timing
 from fedge_coordinator.selection import take_turns
 from fedge_coordinator.variants import Variants
 from fedge_core.errors import FedgeError, printable
@@ -35,8 +35,11 @@ def take_note(state: RunState, proposal: Proposal) -> None:
                 log.warning("%s: %s", name, remark)
 
 
-def note_pace(state: RunState, member: Member, assignment: Assignment, result: Result, size: int, now: float) -> None:
-    """`size` is that of the result's uploads."""
+def note_pace(
+    state: RunState, name: str, assignment: Assignment, result: Result, size: int, now: float, clock: float
+) -> Timing:
+    """`size` is that of the result's uploads, and `clock` is when the run's seconds were last counted."""
+    member = state.members[name]
     if assignment.sent is not None:
         both_ways = HEADERS + sum(map(len, assignment.attached)) + size
         member.link = learn_link(member.link, now - assignment.sent - result.effort.total / 1000, both_ways)
@@ -44,6 +47,7 @@ def note_pace(state: RunState, member: Member, assignment: Assignment, result: R
         member.speed = learn_speed(member.speed, result.effort)
     if assignment.plan == "train" and not assignment.slot.allowance.size:
         state.update_bytes += (size - state.update_bytes) * (0.1 if state.update_bytes else 1)
+    return timings.timing(name, assignment, result.effort, size, now, clock - state.seconds)
 
 
 def require_holdout(state: RunState, last: Ledger) -> None:
@@ -114,4 +118,5 @@ def record(state: RunState, ledger: Ledger, devices: Mapping[str, Device]) -> En
         late={name: answer.late for name, answer in answers.items() if answer.late},
         work={name: answer.result.effort.work for name, answer in answers.items() if answer.result.effort.work != 1},
         cut=tuple(sorted(ledger.cut)),
+        timings=timings.kept(ledger.timings),
     )

@@ -11,7 +11,7 @@ from fedge_coordinator.assignments import Assignment
 from fedge_coordinator.clipping import Clipping, Cuts
 from fedge_coordinator.contribution import Contribution
 from fedge_coordinator.pacing import MAX_WORK, MIN_WORK
-from fedge_coordinator.records import Confusion, Member, RunState, Score
+from fedge_coordinator.records import Confusion, Member, RunState, Score, Timing
 from fedge_coordinator.robust import Ballot
 from fedge_coordinator.shares import Shares
 from fedge_core.learner import BY_DOMAIN, CONFUSION, OUTLINE, Learner
@@ -39,6 +39,7 @@ class Ledger:
         self.diverged: dict[str, str] = {}  # those of them whose numbers blew up
         self.cut: dict[str, float] = {}  # by what factor a device's update was too long
         self.capped: dict[str, int] = {}  # the samples that a device counts for, if it claims more
+        self.timings: dict[str, Timing] = {}
         self._state, self._program, self._model, self._learner = state, program, model, learner
         self._aggregates: dict[tuple[PlanName, str | None], Aggregate] = {}  # by plan, and by held-out domain
         self._shares: Shares | None = None

@@ -224,6 +224,8 @@ class Coordinator:
         self._count(up=0 if arrival.aside else len(frame))
         if arrival.moved and not arrival.aside and self.run:
             self.run.assignments.note_transfer(name, len(frame) + sum(map(len, arrival.replies)), now)
+        elif arrival.replies and not arrival.aside and self.run:
+            self.run.assignments.note_offer(name, now)
         self._hear(name, peer, arrival, now)
 
     def _hear(self, name: str, peer: Peer, arrival: Arrival, now: float) -> None:

@@ -96,6 +96,20 @@ class Score(Struct, frozen=True):
     sizes: dict[str, int] = field(default_factory=dict)  # each domain's samples
 
 
+class Timing(Struct, frozen=True, array_like=True, gc=False):
+    """One task, in milliseconds."""
+
+    device: str
+    start: int  # on the run's clock
+    download: int
+    work: int
+    upload: int
+
+    @property
+    def milliseconds(self) -> int:
+        return self.download + self.work + self.upload
+
+
 class Entry(Struct, frozen=True):
     """A finished phase, in a run's history."""
 
@@ -112,6 +126,7 @@ class Entry(Struct, frozen=True):
     late: dict[str, int] = field(default_factory=dict)  # by how many rounds a counted update was, if any
     work: dict[str, float] = field(default_factory=dict)  # the share of the job's steps behind one, if not 1
     cut: tuple[str, ...] = ()  # whose updates were too long, and were cut to the median
+    timings: tuple[Timing, ...] = ()  # of some of its tasks
 
 
 class Norms(Struct, frozen=True):

@@ -184,12 +184,12 @@ class Run:
             self.assignments.end(name)
             return
         try:
-            self._ledger_of(assignment.plan).add(name, assignment, result, uploads)
+            (ledger := self._ledger_of(assignment.plan)).add(name, assignment, result, uploads)
         except PeerError as error:
             trouble: Trouble = "diverged" if isinstance(error, BlewUp) else "error"
             self.fail(name, Failure(result.serial, f"its update was refused: {error}", trouble))
             return
-        books.note_pace(state, member, assignment, result, len(uploads), now)
+        ledger.timings[name] = books.note_pace(state, name, assignment, result, len(uploads), now, self._clock)
         member.lapse, member.devices = "", result.devices
         self._delivery.settled.add(name)
         self._touched.add(name)
