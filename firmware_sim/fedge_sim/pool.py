@@ -44,7 +44,7 @@ def _gathered(parts: Sequence[Samples], spec: Data) -> Samples:
     if not 0 < len(samples) * prod(spec.sample_shape) <= GATHERED:
         return samples
     x, y = samples.take(everything := np.arange(len(samples)))
-    return Samples([x], everything, y)
+    return Samples([x], everything, samples.labels, [y] if samples.annotations else ())
 
 
 class _Hands:

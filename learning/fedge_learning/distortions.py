@@ -1,7 +1,9 @@
 """Random changes to raw samples, such as another sensor, mounting or wearer would make. Each sample gets its own."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import radians
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -64,15 +66,44 @@ def amplified(x: Tensor, gain: float, channel_gain: float, tilt: float, noise: f
     return mean + swing * (_between(x, gain, 1, 1) + _between(x, channel_gain, x.shape[1], 1)).exp()
 
 
-def reframed(x: Tensor, zoom: float, shift: float, flip: bool) -> Tensor:
-    """Zooms an image, stretches each of its axes by as much again, and shifts it. It is never turned or sheared."""
-    both = _between(x, zoom, 1)
-    for axis in (2, 3) if zoom or shift or flip else ():
-        last = x.shape[axis] - 1
-        places = _stretched(x, axis, both + _between(x, zoom, 1)) + _between(x, shift * x.shape[axis], 1)
-        if flip and axis == 3:
-            places = torch.where(_between(x, 1, 1) < 0, last - places, places)
-        x = _read(x, axis, places) if last else x
+@dataclass(frozen=True)
+class View:
+    """A new framing of each image. It is never turned or sheared.
+
+    Places along an axis go from 0 to 1, and the axes are 0, down, and 1, across.
+    """
+
+    scale: Tensor  # [batch, 2]: how much of the old image the new one spans; below 0 it is flipped
+    shift: Tensor  # [batch, 2]: from the old image's middle to the new one's
+
+    def places(self, axis: int, size: int) -> Tensor:
+        """For each of the new image's pixels along an axis, the old one's that it shows: [batch, size], fractional."""
+        middle, pixels = (size - 1) / 2, torch.arange(size, device=self.scale.device)
+        return (pixels - middle) * self.scale[:, axis, None] + (self.shift[:, axis, None] * size + middle)
+
+    def moved(self, points: Tensor, axis: int) -> Tensor:
+        """Where the old image's points, [batch, n], are in the new one."""
+        return (points - 0.5 - self.shift[:, axis, None]) / self.scale[:, axis, None] + 0.5
+
+
+@runtime_checkable
+class Spatial(Protocol):
+    """A task whose labels say where things are, and so have to move with their image."""
+
+    def reframed(self, labels: Tensor, view: View) -> Tensor: ...
+
+
+def view_of(x: Tensor, zoom: float, shift: float, flip: bool) -> View:
+    """Zooms an image, stretches each of its axes by as much again, and shifts it."""
+    scale = (_between(x, zoom, 1) + _between(x, zoom, 2)).exp()
+    if flip:
+        scale = torch.cat([scale[:, :1], torch.where(_between(x, 1, 1) < 0, -scale[:, 1:], scale[:, 1:])], 1)
+    return View(scale, _between(x, shift, 2))
+
+
+def reframed(x: Tensor, view: View) -> Tensor:
+    for axis in 2, 3:
+        x = _read(x, axis, view.places(axis - 2, x.shape[axis])) if x.shape[axis] > 1 else x
     return x
 
 

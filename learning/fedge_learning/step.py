@@ -81,6 +81,7 @@ def backward(
 
     seek = next((each.gradients for each in hooks if each.gradients), None)
     gradients = seek(state, slope) if seek else slope({})
+    written.pop("batch/y", None)  # as an augmentation moved them, for this step alone
     return gradients, {name: value.detach() for name, value in (written | marks[0]).items()}
 
 

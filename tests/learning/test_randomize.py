@@ -111,11 +111,11 @@ def test_noise_is_in_proportion_to_the_swing_and_tilt_favours_one_end_of_the_spe
 
 def test_images_are_never_turned_and_flipped_only_if_asked():
     across = torch.arange(20.0).expand(200, 1, 16, 20)
-    found = distortions.reframed(across, 0.15, 0.07, False)
+    found = distortions.reframed(across, distortions.view_of(across, 0.15, 0.07, False))
     torch.testing.assert_close(found, found[:, :, :1].expand_as(found))
     assert (found.diff(dim=3) > -1e-4).all()
     assert found[:, 0, 0, 10].std() > 0.5
-    flipped = distortions.reframed(across, 0, 0, True)[:, 0, 0, 0] == 19
+    flipped = distortions.reframed(across, distortions.view_of(across, 0, 0, True))[:, 0, 0, 0] == 19
     assert flipped.float().mean() == pytest.approx(0.5, abs=0.1)
 
 

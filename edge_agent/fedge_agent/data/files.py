@@ -12,8 +12,10 @@ from msgspec import json
 from msgspec.structs import replace
 
 from fedge_agent.data import cache
+from fedge_agent.data.annotations import LABEL_SUFFIXES, Annotator, annotator_for
 from fedge_agent.data.arrays import TWO_WAYS
-from fedge_agent.data.formats import ALL, Format, format_of, sources_of
+from fedge_agent.data.formats import ALL, IMAGES, Format, format_of, sources_of
+from fedge_agent.data.images import is_whole
 from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.own import Reader
@@ -37,8 +39,10 @@ def load(
     path: Path, spec: Data, validation: float, folder: Path | None = None, reader: Reader | None = None
 ) -> Dataset:
     """The labelled samples at `path`, with the last `validation` share of each class set apart. `folder` is a cache."""
-    format = reader or format_of(path, spec)
-    cache, folder = folder, None if not reader and _is_small(path, format) else folder
+    if reader and is_whole(spec):
+        raise DataError(f"{spec.task} takes images and their label files, and a reader of your own can give neither")
+    format = annotator_for(path, spec) or reader or format_of(path, spec)
+    cache, folder = folder, None if isinstance(format, Format) and _is_small(path, format) else folder
     try:
         samples, notes = _labelled(path, spec, format, folder)
         return Dataset(*split(samples, validation, spec.window or 1, folder), samples, notes.sentences(), cache)
@@ -53,7 +57,8 @@ def unlabelled(path: Path, spec: Data, reader: Reader | None = None) -> Iterator
     What was left out is logged as warnings after the last file.
     """
     format, notes, found = reader or format_of(path, spec), Notes(), False
-    for source in sources_of(path, format.takes, notes):
+    annotator = annotator_for(path, spec) if format is IMAGES else None
+    for source in annotator.sources(notes, labelled=False) if annotator else sources_of(path, format.takes, notes):
         reading = Reading(source, path, spec, None, Notes())
         values, numbers, starts = (Spool(type, None) for type in (_row_type(spec, format), *[np.dtype(np.int64)] * 2))
         for rows, positions, _ in Windows(reading).of(format.read(reading)):
@@ -76,7 +81,7 @@ def unlabelled(path: Path, spec: Data, reader: Reader | None = None) -> Iterator
 
 def fingerprint(path: Path, reader: Reader | None = None) -> str:
     """A value that changes when the data files do. It raises nothing, and leaves it to `load` to report faults."""
-    takes = reader.takes if reader else lambda name: any(format.takes(name) for format in ALL)
+    takes = reader.takes if reader else _may_be_data
     try:
         digest = sha256(reader.version().encode() if reader else b"")
         for source in sources_of(path, takes, Notes()):
@@ -86,7 +91,11 @@ def fingerprint(path: Path, reader: Reader | None = None) -> str:
     return digest.hexdigest()
 
 
-def _is_small(path: Path, format: Format | Reader) -> bool:
+def _may_be_data(name: str) -> bool:
+    return name.lower().endswith(LABEL_SUFFIXES) or any(format.takes(name) for format in ALL)
+
+
+def _is_small(path: Path, format: Format) -> bool:
     size = 0
     for source in sources_of(path, format.takes, Notes()):
         with source.reading():
@@ -97,20 +106,25 @@ def _is_small(path: Path, format: Format | Reader) -> bool:
     return True
 
 
-def _row_type(spec: Data, format: Format | Reader) -> np.dtype[Any]:
+def _row_type(spec: Data, format: Format | Reader | Annotator) -> np.dtype[Any]:
+    if isinstance(format, Annotator):
+        return format.row
     in_bytes = isinstance(format, Format) and format.name == "images"
     return np.dtype((np.uint8 if in_bytes else np.float32, spec.sample_shape[: 1 if spec.window else None]))
 
 
-def _labelled(path: Path, spec: Data, format: Format | Reader, folder: Path | None) -> tuple[Samples, Notes]:
+def _labelled(
+    path: Path, spec: Data, format: Format | Reader | Annotator, folder: Path | None
+) -> tuple[Samples, Notes]:
     data, notes, longest_run, read = whole(path), Notes(), 0, 0
     labels = Labels(spec, notes, UNITS[spec.kind])
     version = format.version() if isinstance(format, Reader) else ""
     key = json.encode([PARSER, ascii(path.absolute()), replace(spec, normalize=True), version]).decode()
     index = Spool(entry_type(labels.type), folder)
     with cache.opened(folder, key, [_row_type(spec, format), index.row]) as store:
-        for source in sources_of(path, format.takes, notes):
-            name, stamp = ascii(source.path.absolute()), source.stamp()
+        for source in format.sources(notes) if isinstance(format, Annotator) else sources_of(path, format.takes, notes):
+            name = ascii(source.path.absolute())
+            stamp = format.stamp(source) if isinstance(format, Annotator) else source.stamp()
             if not (parsed := store.get(name, stamp)):
                 own = Notes()
                 reading = Reading(source, path, spec, labels.fresh(own), own)
@@ -135,15 +149,19 @@ def _labelled(path: Path, spec: Data, format: Format | Reader, folder: Path | No
         cut = {label for chunk in index.chunks() for label in np.flatnonzero(np.bincount(chunk["label"])).tolist()}
         if lost := len(labels.met.classes - cut):
             notes.add(lost, "label", "whose runs are all shorter than a window", data)
-    listed = index.array()
-    return Samples([store.rows.array(spec.window)], listed["position"], listed["label"]), notes
+    listed, rows = index.array(), store.rows.array(spec.window)
+    if isinstance(format, Annotator):
+        return Samples([rows["x"]], listed["position"], listed["label"], [rows["y"]]), notes
+    return Samples([rows], listed["position"], listed["label"]), notes
 
 
-def _parsed(reading: Reading, format: Format | Reader, store: cache.Cache) -> cache.Parsed:
+def _parsed(reading: Reading, format: Format | Reader | Annotator, store: cache.Cache) -> cache.Parsed:
     assert reading.labels
     start, first, windows, source = store.rows.rows, store.samples.rows, Windows(reading), reading.source
     try:
-        for rows, positions, labels in windows.of(format.read(reading)):
+        for rows, positions, labels in windows.of(
+            format.rows(reading) if isinstance(format, Annotator) else format.read(reading)
+        ):
             store.rows.add(rows.values if rows.usable.all() else rows.values[rows.usable])
             store.samples.add(entries(start + positions, labels))
     except DataError:

@@ -31,7 +31,7 @@ class Format:
 CSV = Format("text", (".csv", ".tsv"), table.read)
 PLAIN = Format("text", (".txt", ".data", ".dat"), table.read)
 SOUND = Format("wav", (".wav", ".flac"), sound.read)
-IMAGES = Format("images", (".jpg", ".jpeg", ".png", ".bmp", ".webp"), images.read)
+IMAGES = Format("images", images.SUFFIXES, images.read)
 VIDEOS = Format("images", videos.SUFFIXES, videos.read)
 ARRAYS = Format("arrays", (".npz",), archives.read)
 ALL = (CSV, SOUND, ARRAYS, IMAGES, VIDEOS, PLAIN)

@@ -1,6 +1,7 @@
-"""JPEG, PNG, BMP and WebP files, as bytes [channels, height, width]: upright, scaled to cover, and centre cropped."""
+"""JPEG, PNG, BMP and WebP files, as upright bytes [channels, height, width]."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge_agent.data.reading import Reading, Rows
+from fedge_core.job import Data
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 MOST_PIXELS = 40_000_000  # once a JPEG's decoder has scaled it down; each takes 4 bytes
 ORIENTATION = 0x0112  # EXIF's tag
@@ -24,37 +27,56 @@ class Unreadable(Exception):
     """Its argument follows "left out 1 image"."""
 
 
+@dataclass(frozen=True)
+class Picture:
+    pixels: NDArray[np.uint8]
+    width: int  # of the file's image, once upright
+    height: int
+    turn: int | None  # Pillow's transposition, which made it so
+
+
 def read(reading: Reading) -> Iterator[Rows]:
+    if picture := picture_of(reading):
+        yield reading.rows(picture.pixels[None], reading.folder_labels(1))
+
+
+def picture_of(reading: Reading) -> Picture | None:
     with reading.source.reading():
         try:
-            values = pixels(reading.source.path, reading.spec.shape)
+            return decoded(reading.source.path, reading.spec)
         except Unreadable as reason:
             reading.notes.add(1, "image", str(reason), reading.source)
-            return
-    yield reading.rows(values[None], reading.folder_labels(1))
+            return None
 
 
-def pixels(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def decoded(path: Path, spec: Data) -> Picture:
     from PIL import Image
 
-    channels, height, width = shape
+    channels, height, width = spec.shape
     with path.open("rb") as file:
         try:
             image: Any = Image.open(file, formats=FORMATS)
-            turn = _turn(image)
+            turn, size = _turn(image), image.size
             image.draft(None, (height, width) if turn in SIDEWAYS else (width, height))
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             if image.format == "PNG":
                 turn = TURNS.get(image.getexif().get(ORIENTATION))
-            return fitted(image if turn is None else image.transpose(turn), channels, height, width)
+            values = fitted(image if turn is None else image.transpose(turn), channels, height, width, is_whole(spec))
+            return Picture(values, *(size[::-1] if turn in SIDEWAYS else size), turn)
         except Image.DecompressionBombError:
             raise Unreadable(f"of over {MOST_PIXELS // 10**6} million pixels") from None
         except (OSError, ValueError, SyntaxError, EOFError):
             raise Unreadable("that cannot be decoded") from None
 
 
-def fitted(image: "Image", channels: int, height: int, width: int) -> NDArray[np.uint8]:
+def is_whole(spec: Data) -> bool:
+    """Whether labels say where things are in an image, and so come in files of their own."""
+    return spec.task in ("segmentation", "detection")
+
+
+def fitted(image: "Image", channels: int, height: int, width: int, whole: bool = False) -> NDArray[np.uint8]:
+    """Scaled to cover the shape and cropped at its centre, or else stretched `whole`."""
     from PIL import Image, ImageOps
 
     if image.mode.startswith("I"):
@@ -64,7 +86,8 @@ def fitted(image: "Image", channels: int, height: int, width: int) -> NDArray[np
     if image.mode != (mode := "RGBA" if clear else "RGB" if channels == 3 else "L"):
         image = image.convert(mode)
     if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        size, smoothly = (width, height), Image.Resampling.BILINEAR
+        image = image.resize(size, smoothly) if whole else ImageOps.fit(image, size, smoothly)
     if clear:
         # What lies under transparent pixels is arbitrary, and often the same black as the drawing.
         white = Image.new("RGBA", image.size, "white")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
-Targets = NDArray[Any]  # int64 classes, or the float32 targets of a regression
+Targets = NDArray[Any]  # int64 classes, the float32 targets of a regression, or annotations
 
 UNLABELLED = -1
 CHUNK = 1 << 15  # samples
@@ -31,13 +31,15 @@ class Part(Protocol):
 class Samples:
     """A selection from parts of shape [n, *sample_shape], which are copied only a batch at a time.
 
-    `positions` count along the first axis of `parts`, as if these were laid end to end.
+    `positions` count along the first axis of `parts`, as if these were laid end to end. Labels that have a shape, such
+    as masks, are `annotations`, one beside each part. `labels` then holds only each sample's main class.
     """
 
-    def __init__(self, parts: Sequence[Part], positions: Part, labels: Part) -> None:
+    def __init__(self, parts: Sequence[Part], positions: Part, labels: Part, annotations: Sequence[Part] = ()) -> None:
         self.parts = parts
         self.positions = positions
         self.labels = labels
+        self.annotations = annotations
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -45,19 +47,12 @@ class Samples:
     def take(self, indices: NDArray[np.integer[Any]]) -> tuple[Floats, Targets]:
         """The values and labels of these samples, in the order asked for."""
         positions = self.positions[indices]
-        if len(self.parts) == 1:
-            return np.ascontiguousarray(self.parts[0][positions], np.float32), self.labels[indices]
-        offsets = np.cumsum([0, *map(len, self.parts)])
-        owners = np.searchsorted(offsets, positions, side="right") - 1
-        x = np.empty((len(positions), *self.parts[0].shape[1:]), np.float32)
-        for owner in set(owners.tolist()):
-            owned = owners == owner
-            x[owned] = self.parts[owner][positions[owned] - offsets[owner]]
-        return x, self.labels[indices]
+        labels = _taken(self.annotations, positions, None) if self.annotations else self.labels[indices]
+        return _taken(self.parts, positions, np.float32), labels
 
     def where(self, chosen: Flags | Integers) -> "Samples":
         indices = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        return Samples(self.parts, self.positions[indices], self.labels[indices])
+        return Samples(self.parts, self.positions[indices], self.labels[indices], self.annotations)
 
     def chunks(self) -> Iterator[tuple[Integers, Targets]]:
         """The positions and labels, some at a time."""
@@ -82,7 +77,20 @@ def joined(each: Sequence[Samples]) -> Samples:
         [part for samples in each for part in samples.parts],
         np.concatenate([samples.positions[:] + offset for samples, offset in zip(each, offsets, strict=False)]),
         np.concatenate([samples.labels[:] for samples in each]),
+        [part for samples in each for part in samples.annotations],
     )
+
+
+def _taken(parts: Sequence[Part], positions: Integers, type: Any) -> NDArray[Any]:
+    if len(parts) == 1:
+        return np.ascontiguousarray(parts[0][positions], type)
+    offsets = np.cumsum([0, *map(len, parts)])
+    owners = np.searchsorted(offsets, positions, side="right") - 1
+    found = np.empty((len(positions), *parts[0].shape[1:]), type or parts[0][:0].dtype)
+    for owner in set(owners.tolist()):
+        owned = owners == owner
+        found[owned] = parts[owner][positions[owned] - offsets[owner]]
+    return found
 
 
 def entry_type(labels: Any) -> np.dtype[Any]:

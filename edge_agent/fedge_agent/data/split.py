@@ -12,13 +12,13 @@ FEWEST_TO_SPLIT = 5
 
 
 def split(samples: Samples, share: float, span: int, folder: Path | None = None) -> tuple[Samples, Samples]:
-    """Training samples, and the last `share` of each class, or of a regression's samples.
+    """Training samples, and the last `share` of each class, or of all if they have targets or annotations.
 
     Each sample covers `span` positions from its own. Long lists of samples are kept in `folder`.
     """
     sizes = np.zeros(1, np.int64)
     for _, labels in samples.chunks():
-        counts = np.bincount(_groups(labels), minlength=len(sizes))
+        counts = np.bincount(_groups(samples, labels), minlength=len(sizes))
         counts[: len(sizes)] += sizes
         sizes = counts
     cuts = np.where(sizes < FEWEST_TO_SPLIT, sizes, sizes - (sizes * share + 0.5).astype(np.int64))
@@ -30,7 +30,7 @@ def split(samples: Samples, share: float, span: int, folder: Path | None = None)
             first = ranks == cuts[groups]
             edges[groups[first]] = positions[first]
         for positions, labels in samples.chunks():
-            before = edges[groups := _groups(labels)] - positions
+            before = edges[groups := _groups(samples, labels)] - positions
             overlaps += np.bincount(groups[(before > 0) & (before < span)], minlength=len(sizes))
         # At a small stride the overlap can swallow most of a class, which validating it is not worth.
         swallowed = 2 * overlaps > cuts
@@ -42,20 +42,21 @@ def split(samples: Samples, share: float, span: int, folder: Path | None = None)
         for spool, chosen in (train, ~late & ((before <= 0) | (before >= span))), (validation, late):
             spool.add(entries(positions[chosen], labels[chosen]))
     first_part, last_part = (
-        Samples(samples.parts, index["position"], index["label"]) for index in (train.array(), validation.array())
+        Samples(samples.parts, index["position"], index["label"], samples.annotations)
+        for index in (train.array(), validation.array())
     )
     return first_part, last_part
 
 
-def _groups(labels: Targets) -> Integers:
-    return np.zeros(len(labels), np.int64) if labels.dtype.kind == "f" else labels
+def _groups(samples: Samples, labels: Targets) -> Integers:
+    return np.zeros(len(labels), np.int64) if labels.dtype.kind == "f" or samples.annotations else labels
 
 
 def _ranked(samples: Samples, count: int) -> Iterator[tuple[Integers, Targets, Integers, Integers]]:
     """Positions, labels, groups, and how many of its group come before each sample."""
     met = np.zeros(count, np.int64)
     for positions, labels in samples.chunks():
-        groups = _groups(labels)
+        groups = _groups(samples, labels)
         sizes, order = np.bincount(groups, minlength=count), np.argsort(groups.astype(np.int16), kind="stable")
         ranks = np.empty(len(groups), np.int64)
         ranks[order] = np.arange(len(groups)) + np.repeat(met - np.cumsum(sizes) + sizes, sizes)

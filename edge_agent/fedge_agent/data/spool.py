@@ -86,7 +86,8 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), *self.spool.row.shape, *([self.window] if self.window else [])
+        row = self.spool.row[self.field] if self.field else self.spool.row
+        return len(self), *row.shape, *([self.window] if self.window else [])
 
     def __len__(self) -> int:
         return self.spool.rows - (self.window or 1) + 1

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedge_agent.camera.url import check_installed
-from fedge_agent.data.images import fitted
+from fedge_agent.data.images import fitted, is_whole
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.sources import Source
@@ -24,7 +24,8 @@ WHOLE = 10_000  # pixels: a side that no video is scaled down to
 def read(reading: Reading) -> Iterator[Rows]:
     channels, height, width = reading.spec.shape
     for period, picture in _pictures(reading.source, reading.spec.rate or RATE, height, width, reading.notes):
-        rows = reading.rows(fitted(picture, channels, height, width)[None], reading.folder_labels(1))
+        values = fitted(picture, channels, height, width, is_whole(reading.spec))
+        rows = reading.rows(values[None], reading.folder_labels(1))
         yield replace(rows, numbers=np.array([period]))
 
 

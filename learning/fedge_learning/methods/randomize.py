@@ -90,21 +90,30 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
 
     def augment(tensors: State, x: Tensor) -> Tensor:
         mean, std = (tensors[MEAN], tensors[STD]) if job.data.normalize else _own_scale(x)
-        changed = x
+        changed, view = x, None
         if job.data.normalize and not job.model.mel_bands:
             # The model sees a glitch clipped. Unclipped, it would be spread over all of the sample.
             changed = x.maximum(mean - tensors[LIMIT] * std).minimum(mean + tensors[LIMIT] * std)
         if settings.kind == "images":
-            changed = distortions.reframed(changed, reach["zoom"], reach["shift"], reach["flip"])
+            if reach["zoom"] or reach["shift"] or reach["flip"]:
+                view = distortions.view_of(x, reach["zoom"], reach["shift"], reach["flip"])
+                changed = distortions.reframed(changed, view)
             changed = distortions.relit(changed, reach["light"], reach["colour"], std)
         else:
             changed = distortions.hastened(changed, reach["speed"])
             changed = distortions.amplified(changed, *(reach[key] for key in ("gain", "channel_gain", "tilt", "noise")))
             changed = distortions.turned(changed, axes, reach["rotation"], mean, std)
-        untouched = torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < settings.untouched
-        return torch.where(untouched, x, changed)
+        untouched = torch.rand(len(x), device=x.device) < settings.untouched
+        if view and isinstance(network.task, distortions.Spatial):
+            labels = tensors["batch/y"]
+            tensors["batch/y"] = _either(untouched, labels, network.task.reframed(labels, view))
+        return _either(untouched, x, changed)
 
     return Hooks(augment=augment)
+
+
+def _either(first: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    return torch.where(first.view(-1, *[1] * (one.ndim - 1)), one, other)
 
 
 def _own_scale(x: Tensor) -> tuple[Tensor, Tensor]:

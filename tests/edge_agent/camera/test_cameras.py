@@ -184,7 +184,7 @@ def test_frames_that_are_labelled_later_join_the_data(tmp_path):
     data = source.dataset(SPEC, 0.2)
     assert seen(data.train) == ([2, 3, 4, 5, 20, 21, 22, 23], [1] * 4 + [0] * 4)
     assert seen(data.validation) == ([6, 24], [1, 0])
-    assert (data.validation.take(np.arange(1))[0] == images.pixels(tmp_path / "6.jpg", SPEC.shape)).all()
+    assert (data.validation.take(np.arange(1))[0] == images.decoded(tmp_path / "6.jpg", SPEC).pixels).all()
     assert data.notes[0].startswith("left out 2 frames whose label is not among the job's classes")
     assert "enlarged 10 frames" in source.dataset(replace(SPEC, shape=(1, 128, 128)), 0.2).notes[0]
     found = source.describe()
