@@ -13,6 +13,7 @@ from fedge_coordinator.status import Status
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
 from fedge_core.job_file import load_job, parse_job
+from fedge_core.logs import JsonFormatter
 
 __all__ = [
     "Comparison",
@@ -20,6 +21,7 @@ __all__ = [
     "FedgeError",
     "Fleet",
     "Job",
+    "JsonFormatter",
     "Reader",
     "RolloutStatus",
     "Status",

@@ -1,15 +1,15 @@
 """Puts a fleet's state into words and tables."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import ceil
 
 from fedge import rollouts, scores
+from fedge_coordinator.remarks import remarks
 from fedge_coordinator.rollout_status import RolloutStatus
-from fedge_coordinator.status import DeviceStatus, ServingStatus, Status
+from fedge_coordinator.status import DeviceStatus, Status
 from fedge_core.errors import listed
 
 MOST_ROWS = 50
-SENSOR_FAULTS = "gaps", "corrupt", "lost", "reconnects", "restarts", "unstored", "evicted_labelled"
 
 
 def size(count: float) -> str:
@@ -92,8 +92,8 @@ def details(status: Status) -> list[str]:
         lines += ["", *table(list(cells), zip(*cells.values(), strict=True))]
     if hidden := status.enrolled - len(shown):
         lines.append(f"and {hidden:,} more, which --json lists")
-    if remarks := [f"{device.name}: {remark}" for device in shown for remark in _remarks(device) if remark]:
-        lines += ["", *remarks]
+    if said := [f"{device.name}: {remark}" for device in shown for remark in remarks(device)]:
+        lines += ["", *said]
     return lines
 
 
@@ -121,42 +121,6 @@ def _board(device: DeviceStatus) -> str:
         device.bytes_left is not None and f"{size(device.bytes_left)} left today",
     )
     return ", ".join(part for part in parts if part)
-
-
-def _remarks(device: DeviceStatus) -> Iterator[str]:
-    yield from device.alerts
-    yield device.problem
-    yield device.release_note
-    if device.resting:
-        yield f"resting, as {device.resting}"
-    if device.lapse and not any(known and device.lapse.endswith(known) for known in (device.problem, device.resting)):
-        yield f"left out of {device.lapse}"
-    if device.variant:
-        yield f"cut down to fit: {device.variant}"
-    if behind := device.counts.get("devices"):
-        yield f"a gateway, with {behind:,} {'device' if behind == 1 else 'devices'} at hand"
-    elif device.counts:
-        yield _sensor(device.counts)
-    if device.serving:
-        yield _serving(device.serving)
-    yield from device.notes
-
-
-def _serving(serving: ServingStatus) -> str:
-    parts = (
-        "no release is answering" if serving.release is None else f"answers with release {serving.release}",
-        serving.unknown is not None and f"drift: {serving.unknown:.0%} of its last {serving.inputs:,} inputs unknown",
-        serving.missed and f"missed {serving.missed:,}",
-        serving.trouble,
-    )
-    return "; ".join(part for part in parts if part)
-
-
-def _sensor(counts: Mapping[str, int]) -> str:
-    stored = f"{counts.get('stored', 0):,} stored, {counts.get('labelled', 0):,} labelled"
-    faults = ", ".join(f"{name.replace('_', ' ')} {counts[name]:,}" for name in SENSOR_FAULTS if counts.get(name))
-    parts = f"sensor {'connected' if counts.get('connected') else 'unplugged'}", stored, faults
-    return "; ".join(filter(None, (*parts, "its clock is not set" if counts.get("clock_unset") else "")))
 
 
 def runs(statuses: Iterable[Status]) -> list[str]:

@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from pkgutil import iter_modules
 
-from fedge import commands, stderr
+from fedge import commands, logs, stderr
 from fedge.commands import app
 from fedge_coordinator.database import RESTORE
 from fedge_core.errors import FedgeError
@@ -23,40 +23,26 @@ COORDINATOR_EXTRA = {
     "cryptography",
     "rich",
     "matplotlib",
+    "bokeh",
+    "prometheus_client",
+    "tornado",
 }
 
 for module in iter_modules(commands.__path__):
     import_module(f"{commands.__name__}.{module.name}")
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each line, because a live progress bar replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        kind = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        # In one write, or a prediction that another thread prints to the same file could land inside the line.
-        print(f"{kind}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
-
-
-def _set_up_logging() -> None:
-    level = logging.DEBUG if os.environ.get("FEDGE_DEBUG") else logging.INFO
-    packages = "fedge", "fedge_core", "fedge_agent", "fedge_coordinator", "fedge_gateway", "fedge_export", "fedge_sim"
-    for package in packages:
-        logging.getLogger(package).addHandler(_Stderr())
-        logging.getLogger(package).setLevel(level)
-        logging.getLogger(package).propagate = False
-
-
 def main() -> None:
     stderr.screen()
-    _set_up_logging()
+    logs.as_text()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="fedge")
     except (FedgeError, OSError, sqlite3.DatabaseError, ModuleNotFoundError) as error:
         if os.environ.get("FEDGE_DEBUG"):
             raise
-        sys.exit(f"error: {_explained(error)}")
+        logging.getLogger(__name__).error(_explained(error))
+        sys.exit(1)
 
 
 def _explained(error: Exception) -> str:

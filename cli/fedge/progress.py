@@ -57,7 +57,7 @@ def watching() -> Iterator[Watcher]:
         nonlocal number, detail
         if state.number != number:
             number = state.number
-            log.info(_settings(state))
+            log.info(_settings(state), extra=_fields("start", state))
             bar.reset(task, total=state.job.training.rounds, completed=state.round)
         # What follows a colon is a count or a list, which changes with each device that arrives.
         if state.detail and state.detail.partition(":")[0] != detail.partition(":")[0] and not state.finished:
@@ -67,16 +67,32 @@ def watching() -> Iterator[Watcher]:
             if live and entry.kind == "train":
                 bar.update(task, completed=state.round, description=_brief(state))
             elif entry.kind != "survey":
-                log.info(_line(entry, state))
+                log.info(_line(entry, state), extra=_fields(entry.kind, state, **_figures(entry)))
         bar.update(task, visible=state.state == "running")
         if state.finished:
             number = 0
             if outcome := fitness.outcome(state):
                 log.info(outcome)
-            log.info("run %d %s", state.number, f"failed: {state.detail}" if state.detail else "is done")
+            end = f"failed: {state.detail}" if state.detail else "is done"
+            log.info("run %d %s", state.number, end, extra=_fields(state.state, state))
 
     with bar:
         yield watch
+
+
+def _fields(event: str, state: RunState, **more: object) -> dict[str, object]:
+    """For a log in JSON."""
+    return {"fields": {"event": event, "run": state.number, "round": state.round, **more}}
+
+
+def _figures(entry: Entry) -> dict[str, object]:
+    scored = {"validation": entry.validation, "holdout": entry.holdout}
+    return {
+        "counted": len(entry.counted),
+        "left_out": len(entry.left_out),
+        **{name: getattr(entry, name) for name in ("round", "seconds", "bytes_up", "bytes_down")},
+        **{name: {"round": score.round, **score.metrics} for name, score in scored.items() if score},
+    }
 
 
 def _settings(state: RunState) -> str:

@@ -29,7 +29,11 @@ class _Screened(TextIOWrapper):
             super().flush()
 
 
+def screening(descriptor: int) -> TextIOWrapper:
+    unbuffered = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+    return _Screened(unbuffered, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+
+
 def screen() -> None:
     if sys.stderr:  # or it is closed
-        unbuffered = open(sys.stderr.fileno(), "wb", buffering=0, closefd=False)  # noqa: SIM115
-        sys.stderr = _Screened(unbuffered, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+        sys.stderr = screening(sys.stderr.fileno())

@@ -18,6 +18,7 @@ from fedge_core.pulse import check_pulse
 # What ProtectHome and PrivateTmp put out of a service's sight.
 HIDDEN = tuple(map(Path, ("/home", "/root", "/run/user", "/tmp", "/var/tmp")))
 DEVICE_GROUPS = "dialout", "video", "render"
+PASSED_ON = re.compile(r"FEDGE_(\w+_PASSWORD|DASHBOARD_TOKEN|LOG_FORMAT)")
 STARTING = 90.0  # seconds for a service to become well
 
 
@@ -90,9 +91,8 @@ class Unit:
             raise
 
     def install(self, account: Account, lines: Sequence[str], variables: Mapping[str, str]) -> None:
-        """`variables`, and the passwords in this process's environment, are added to those that it has."""
-        passwords = {name: value for name, value in os.environ.items() if re.fullmatch(r"FEDGE_\w+_PASSWORD", name)}
-        self._set(passwords | dict(variables))
+        """`variables`, and those of this process that are `PASSED_ON`, are added to those that it has."""
+        self._set({name: value for name, value in os.environ.items() if PASSED_ON.fullmatch(name)} | dict(variables))
         start = f"ExecStart={_quoted(Path(sys.executable))} -m fedge {self.role} --dir {self.inside} $FEDGE_OPTIONS"
         mounts = [line for line in lines if line.startswith("RequiresMountsFor")]
         service = ["ExecStart=", start, f"User={account.name}", *(line for line in lines if line not in mounts)]

@@ -8,12 +8,13 @@ from typing import TextIO, TypeVar
 import click
 from click import FloatRange, IntRange, option
 
-from fedge import display
+from fedge import display, logs
 from fedge.api import Fleet
 from fedge_coordinator.asking import WAIT
 from fedge_coordinator.expiry import LIFE
 from fedge_coordinator.status import Status
 from fedge_core.errors import FedgeError
+from fedge_core.logs import FORMAT_VARIABLE
 
 PATH = click.Path(path_type=Path)
 LONGEST_TOKEN = 1 << 16  # characters
@@ -38,6 +39,16 @@ WAITING = option(
     "--wait", type=FloatRange(0), default=WAIT, show_default=True, metavar="SECONDS", help="For the next reply."
 )
 JSON = option("--json", "as_json", is_flag=True, help="Print JSON.")
+LOG_FORMAT = option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    envvar=FORMAT_VARIABLE,
+    show_envvar=True,
+    is_eager=True,
+    expose_value=False,
+    callback=lambda _, __, kind: logs.choose(kind),
+    help="Of standard error [default: text].",
+)
 
 
 def _token_in(context: click.Context, _: object, file: TextIO | None) -> None:

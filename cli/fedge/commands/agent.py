@@ -7,7 +7,7 @@ import click
 from click import option
 
 from fedge.board import run_agent
-from fedge.commands import BROKER, PATH, app, joining
+from fedge.commands import BROKER, LOG_FORMAT, PATH, app, joining
 from fedge.commands.predict import UNKNOWN_HELP
 from fedge_agent.settings import SAFE_TEMPERATURE
 
@@ -45,10 +45,11 @@ from fedge_agent.settings import SAFE_TEMPERATURE
     help="Where a release's answers go, such as mqtt://HOST/TOPIC [default: stdout].",
 )
 @option("--unknown", metavar="mark|answer", help=UNKNOWN_HELP)
+@LOG_FORMAT
 def agent(**options: Any) -> None:
     """Run a device's agent.
 
-    Every option is remembered, so later starts need only --dir.
+    Every option but --log-format is remembered, so later starts need only --dir.
     """
     with suppress(KeyboardInterrupt):
         run_agent(**options)

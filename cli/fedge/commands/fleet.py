@@ -11,7 +11,7 @@ from msgspec import json
 
 from fedge import display
 from fedge.api import Fleet
-from fedge.commands import AGAIN, BROKER, EXPIRES, FLEET, JSON, PATH, RUN, SET, app, conclude, print_lines
+from fedge.commands import AGAIN, BROKER, EXPIRES, FLEET, JSON, LOG_FORMAT, PATH, RUN, SET, app, conclude, print_lines
 from fedge_coordinator.roster import read_roster
 from fedge_coordinator.sheets import as_csv
 from fedge_core.errors import FedgeError
@@ -26,6 +26,7 @@ from fedge_core.job_file import load_job
 @option("--once", is_flag=True, help="Exit when the job ends, with status 0 only if it succeeded.")
 @SET
 @AGAIN
+@LOG_FORMAT
 def coordinator(job: Path | None, fleet: Fleet, overrides: Sequence[str], **options: Any) -> None:
     """Run the fleet's coordinator.
 

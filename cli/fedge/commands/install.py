@@ -12,6 +12,7 @@ from fedge.commands.agent import agent
 from fedge.commands.fleet import coordinator
 from fedge.commands.gateway import gateway
 
+OF_COORDINATOR = "broker", "listen", "log_format"  # the options that a service takes
 ROOT = option("--root", type=PATH, default="/", metavar="FOLDER", help="Another system's root; nothing is started.")
 USER = option("--user", metavar="NAME", help="Run as this user, in place of a new one of its own.")
 WAIT = option(
@@ -68,7 +69,7 @@ def install_gateway(root: Path, join: str | None, **options: Any) -> None:
     print_lines(installing.install_gateway(systemd.Unit("gateway", root), token=join, **options))
 
 
-@_like(coordinator, *(each.name or "" for each in coordinator.params if each.name not in ("broker", "listen")))
+@_like(coordinator, *(each.name or "" for each in coordinator.params if each.name not in OF_COORDINATOR))
 @USER
 @ROOT
 def install_coordinator(root: Path, **options: Any) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from click import IntRange, argument, option
 
 from fedge.api import Fleet
-from fedge.commands import AGAIN, FLEET, PATH, SET, app, conclude
+from fedge.commands import AGAIN, FLEET, LOG_FORMAT, PATH, SET, app, conclude
 from fedge_core.job_file import load_job
 
 
@@ -18,6 +18,7 @@ from fedge_core.job_file import load_job
 @AGAIN
 @option("--processes", type=IntRange(1, 1024), metavar="N", help="How many to train in, if not one for each core.")
 @option("--dask", metavar="ADDRESS", help="Train on the Dask cluster with this scheduler, such as tcp://host:8786.")
+@LOG_FORMAT
 def simulate(
     job: Path, data: Path, fleet: Fleet, overrides: Sequence[str], again: bool, processes: int | None, dask: str | None
 ) -> None:

@@ -27,6 +27,7 @@ from fedge_agent.sensing.hand import FLUSH, RECORDER, hand_label
 from fedge_agent.sensing.settings import is_serial
 from fedge_agent.sensing.store import Store, set_aside
 from fedge_agent.sensing.tap import ON, ORIGIN_VARIABLE, Spout
+from fedge_core.logs import log_as
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ def _sensor(origin: str) -> Sensor:
 
 
 def main(origin: str, folder: str) -> None:
-    logging.basicConfig(level=logging.INFO, format="sensor: %(message)s")
+    log_as("sensor")
     stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
 
