@@ -8,6 +8,7 @@ a name says where the tensor lives:
     local/                     zero when a plan starts, and gone when it ends
     kept/                      stays on the device from round to round; zero at first
     batch/x  /y  /mask         the current batch of a fold; the mask is 0 for padding
+    batch/u                    beside it in a paired fold, samples without their labels
     hyper/                     scalars that come with each task
     given/  novelty/           tensors that come with a task
     noise/                     random draws, which the engine supplies
@@ -31,6 +32,7 @@ START = "start/"
 LOCAL = "local/"
 KEPT = "kept/"
 HYPER = "hyper/"
+PAIRED = "batch/u"
 OUTPUT = "next/"  # an ONNX value has one name, so a graph that rewrites NAME calls its output next/NAME
 BACKBONE = "backbone/"  # starts the name of a part of one, among a run's blobs
 
@@ -65,6 +67,10 @@ class Stage(Struct, frozen=True, array_like=True):
     many, evenly spread.
 
     A training step may come in `parts`: `graph` is run on that many batches, and `then` once.
+
+    Under `data.unlabelled`, "train" also has the samples with no label, whose `batch/y` is -1 or NaN. Training that is
+    `paired` makes its passes in `batch/u`, of the size that the layout gives. The ordinary batch goes round the labelled
+    samples meanwhile, and is masked out on a device with too few.
     """
 
     graph: str
@@ -73,6 +79,7 @@ class Stage(Struct, frozen=True, array_like=True):
     parts: Annotated[int, Meta(ge=1)] = 1
     then: str | None = None
     most: Annotated[int, Meta(ge=MIN_SAMPLES)] | None = None
+    paired: bool = False
 
 
 class Upload(Struct, frozen=True, array_like=True):

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedge_agent.data.samples import Integers, Samples
+from fedge_agent.data.samples import UNLABELLED, Integers, Samples
+from fedge_agent.data.unlabelled import has_label, labelled
+from fedge_core.plan import MIN_SAMPLES, PAIRED
 from fedge_core.tensors import Tensors
 
 MOST_PERMUTED = 1 << 18  # samples; more are drawn with replacement, so that memory does not grow with the data
@@ -12,15 +14,31 @@ MOST_PERMUTED = 1 << 18  # samples; more are drawn with replacement, so that mem
 
 def shuffled(samples: Samples, size: int, parts: int, order: np.random.Generator) -> Iterator[Tensors]:
     """For training, `parts` batches a step. The last step of an epoch is filled from that epoch's first samples."""
-    mask, steps = np.ones(size, np.float32), -(-len(samples) // (size * parts))
+    mask = np.ones(size, np.float32)
+    for indices in _drawn(len(samples), size, parts, order):
+        x, y = samples.take(indices)
+        yield {"batch/x": x, "batch/y": y, "batch/mask": mask}
+
+
+def paired(samples: Samples, size: int, others: int, parts: int, order: np.random.Generator) -> Iterator[Tensors]:
+    """Labelled batches of `size`, each beside `others` of all the samples."""
+    known = labelled(samples)
+    enough = len(known) >= MIN_SAMPLES  # or else an update could come of those few alone
+    picks = _drawn(len(known), size, parts, order)
+    for indices in _drawn(len(samples), others, parts, order):
+        x, y = samples.take(known[next(picks)] if enough else np.resize(indices, size))
+        mask = has_label(y) & enough  # the store may have put an unlabelled sample in the place of a lost one
+        y = np.where(mask, y, 0 if y.dtype.kind == "f" else UNLABELLED)
+        yield {"batch/x": x, "batch/y": y, "batch/mask": mask.astype(np.float32), PAIRED: samples.take(indices)[0]}
+
+
+def _drawn(count: int, size: int, parts: int, order: np.random.Generator) -> Iterator[Integers]:
+    steps = -(-count // (size * parts))
     while True:
-        if len(samples) > MOST_PERMUTED:
-            batches = order.integers(len(samples), size=(parts, size))
+        if count > MOST_PERMUTED:
+            yield from order.integers(count, size=(parts, size))
         else:
-            batches = np.resize(order.permutation(len(samples)), (steps * parts, size))
-        for indices in batches:
-            x, y = samples.take(indices)
-            yield {"batch/x": x, "batch/y": y, "batch/mask": mask}
+            yield from np.resize(order.permutation(count), (steps * parts, size))
 
 
 def in_order(samples: Samples, size: int, most: int | None = None) -> Iterator[Tensors]:

@@ -162,13 +162,14 @@ class Runner:
         samples: dict[Split, int] = {upload.over: len(getattr(data, upload.over)) for upload in plan.uploads}
         for split, count in samples.items():
             if count < MIN_SAMPLES and split != "validation":
-                raise DataError(f"the data gives {count} usable samples, and a device needs at least {MIN_SAMPLES}")
+                which = "labelled" if split == "all" and spec.unlabelled else "usable"
+                raise DataError(f"the data gives {count} {which} samples, and a device needs at least {MIN_SAMPLES}")
         if self._extractor:
             # A device that trains has all its features ready after its first task, which alone is given time for that.
             splits: tuple[Split, ...] = ("all",) if task.plan == "test" else ("train", "validation")
             splits += tuple(stage.over for stage in plan.stages if stage.over)
             if not program.calibrates:
-                stopwatch.met(program, len(data.all))
+                stopwatch.met(program, max(len(data.all), len(data.train) + len(data.validation)))
             data = self._extractor.features(data, splits, partial(shelved, shelf))
         return data, samples
 

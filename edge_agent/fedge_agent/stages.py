@@ -22,7 +22,7 @@ from fedge_core.engine import Engine
 from fedge_core.errors import PeerError
 from fedge_core.messages import Effort
 from fedge_core.packing import expand
-from fedge_core.plan import HYPER, MAX_PROGRAM, MIN_SAMPLES, START, Plan, Program, Stage
+from fedge_core.plan import HYPER, MAX_PROGRAM, MIN_SAMPLES, PAIRED, START, Plan, Program, Stage
 from fedge_core.tensors import Array, Tensors, generator
 
 
@@ -68,7 +68,7 @@ class Stages:
             else:
                 for batch in batches.in_order(samples, self._program.job.training.batch_size, stage.most):
                     self._run(stage.graph, batch)
-            for name in "batch/x", "batch/y", "batch/mask":
+            for name in "batch/x", "batch/y", "batch/mask", PAIRED:
                 self._state.pop(name, None)
         return effort
 
@@ -79,7 +79,7 @@ class Stages:
 
     def _train(self, stage: Stage, samples: Samples, spending: Spending | None) -> Effort:
         training, allowance, began = self._program.job.training, self._task.allowance, self._stopwatch.seconds()
-        size = training.batch_size * stage.parts
+        size = (self._program.layout[PAIRED].shape[0] if stage.paired else training.batch_size) * stage.parts
         if spending:
             full, least = spending.full, 1
             wanted = max(least, round(min(allowance.work, 1) * full))  # more would use its budget up before the end
@@ -97,7 +97,11 @@ class Stages:
         return Effort(steps / full, steps, round(1000 * (self._stopwatch.seconds() - began)))
 
     def _steps(self, stage: Stage, samples: Samples, wanted: int) -> Iterator[None]:
-        shuffled = batches.shuffled(samples, self._program.job.training.batch_size, stage.parts, self._order)
+        size = self._program.job.training.batch_size
+        if stage.paired:
+            shuffled = batches.paired(samples, size, self._program.layout[PAIRED].shape[0], stage.parts, self._order)
+        else:
+            shuffled = batches.shuffled(samples, size, stage.parts, self._order)
         for _ in range(wanted):
             for batch in islice(shuffled, stage.parts):
                 self._run(stage.graph, batch)

@@ -22,7 +22,7 @@ WITHHELD = (
 def server(job: Job, tally: Tally, normalizes: bool) -> Proposal:
     """`normalizes` is false if the job says so, or if the model comes from a run that has normalized it."""
     data, totals, inputs = job.data, tally.totals, job.data.sample_shape[0]
-    if not totals[SAMPLES].any():
+    if not totals[SAMPLES].any() and not totals[PRESENT].any():
         return Proposal(notes=(WITHHELD,))
     remarks, sums = sifted(job, totals, tally.each)
     mean, spread = _mean_and_std(sums[MOMENTS])

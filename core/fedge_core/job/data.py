@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from math import prod
+from math import nan, prod
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -11,6 +11,7 @@ from fedge_core.errors import nearest
 from fedge_core.job.section import Count, Positive, Section, Text
 
 MAX_SAMPLE_VALUES = 2**24
+UNLABELLED = -1  # in place of a class
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 Values = Annotated[tuple[Text | int | float, ...], Meta(min_length=1, max_length=1000)]
@@ -41,6 +42,7 @@ class Data(Section, frozen=True, kw_only=True):
     rate: Positive | None = None  # samples a second
     units: dict[Text, Text] = field(default_factory=dict)  # by column
     normalize: bool = True
+    unlabelled: bool = False  # samples with no label train too
 
     def __post_init__(self) -> None:
         self._check_labels()
@@ -99,6 +101,13 @@ class Data(Section, frozen=True, kw_only=True):
             for index, name in enumerate(self.class_names)
             for label in dict.fromkeys([name, *map(str, self.label_values.get(name, ()))])
         ]
+
+    @property
+    def blank(self) -> float | None:
+        """The label of a sample that has none, or None if it is left out."""
+        if not self.unlabelled:
+            return None
+        return UNLABELLED if self.classes else nan
 
     @property
     def features(self) -> tuple[str, ...]:

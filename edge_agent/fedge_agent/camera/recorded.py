@@ -14,7 +14,7 @@ from fedge_agent.data.images import fitted
 from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Dataset, Integers, Samples
-from fedge_agent.data.split import split
+from fedge_agent.data.unlabelled import divided
 from fedge_agent.sensing.blocks import Pictures
 from fedge_agent.sensing.store import Store
 from fedge_agent.sensing.stored import MOST_SPANS, Span, StoredSamples, StoreSource
@@ -72,7 +72,8 @@ class RecordedFrames(StoreSource):
         )
 
     def _load(self, store: Store, spans: list[Span], spec: Data, validation: float) -> Dataset:
-        remarks = [f"only the latest {MOST_SPANS:,} runs of one label are used"] * (len(spans) == MOST_SPANS)
+        capped = sum(bool(span[3]) for span in spans) == MOST_SPANS
+        remarks = [f"only the latest {MOST_SPANS:,} runs of one label are used"] * capped
         spans, streams = self._of_cameras(store, spans)
         notes, (_, height, width) = Notes(), spec.shape
         labels, runs, targets = Labels(spec, notes, "frame"), list[Integers](), list[float]()
@@ -89,7 +90,7 @@ class RecordedFrames(StoreSource):
             raise self._source.error(notes.explain("no frame has a target"))
         each = np.repeat(np.array(targets, labels.type), [len(run) for run in runs])
         every = Samples([Frames(store, spec.shape)], np.concatenate(runs), each)
-        parts = *split(every, validation, 1), every
+        parts = divided(every, spec, validation)
         train, held, every = (StoredSamples(part, store, lambda at: (at, at + 1)) for part in parts)
         remarks += [f"the store is so large that one frame in {step} is used"] * (step > 1)
         return Dataset(train, held, every, (*remarks, *notes.sentences()), self._folder / "cache")

@@ -87,8 +87,12 @@ def read(reading: Reading) -> Iterator[Rows]:
         size = max(1, PIECE_VALUES // max(1, sum(prod(x.shape[1:]) for x in xs.values())))
         ys: Iterator[NDArray[Any] | None] = repeat(None)
         by_position = False
-        if reading.labels and spec.label_from == "column":
-            label = spec.label if spec.label in archive else "y"
+        label = spec.label if spec.label in archive else "y"
+        in_column = reading.labels and spec.label_from == "column"
+        if in_column and label not in archive and spec.blank is not None:
+            reading.lacks_labels()
+            ys = repeat(np.array(np.nan if reading.labels and reading.labels.type is np.float32 else ""))
+        elif in_column:
             y = archive.open(label)
             arrays.check_labels(y.shape, count, reading)
             ys = y.pieces(size) if y.shape else repeat(next(y.pieces(1)))

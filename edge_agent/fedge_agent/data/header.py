@@ -3,8 +3,9 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 
 from fedge_agent.data.names import MISSING, NUMBER, fold, quoted
 from fedge_agent.data.reading import Reading
@@ -17,6 +18,7 @@ SEPARATORS = "\t;|, "
 MOST_TITLE_LINES = 100
 MOST_UNIT_ROWS = 2
 FEW_LINES = 10
+MISSPELT = 0.85  # as difflib measures it: "label" to "labels" is 0.91, "acc_x" to "acc_t" 0.8
 OPEN_QUOTE = re.compile(r'(^|[\t;|,] ?)"[^"]*$')
 
 
@@ -32,9 +34,15 @@ class Header:
         return self.names.index(fold(column))
 
 
-def find_header(lines: list[str], columns: Sequence[str], reading: Reading) -> Header | None:
-    """The first line that names the job's columns, or else data.columns. None, with a note, if the file has no data."""
+def find_header(
+    lines: list[str], columns: Sequence[str], reading: Reading, optional: Sequence[str] = ()
+) -> Header | None:
+    """The first line that names the job's columns, or else data.columns. None, with a note, if the file has no data.
+
+    It may lack those that are `optional`.
+    """
     source, wanted = reading.source, set(map(fold, columns))
+    needed = wanted.difference(map(fold, optional))
     candidates: list[Header] = []
     for line, text in enumerate(unwrapped(lines), 1):
         if not text.strip() or not (text.endswith("\n") or candidates or reading.spec.columns):
@@ -43,7 +51,8 @@ def find_header(lines: list[str], columns: Sequence[str], reading: Reading) -> H
             (Header(line, separator, folded(text, separator)) for separator in SEPARATORS),
             key=lambda header: _fit(header, wanted),
         )
-        if wanted.issubset(header.names):
+        if needed.issubset(header.names) and not wanted.isdisjoint(header.names):
+            require_spelling(optional, header.names, wanted, source, line)
             for name, times in Counter(header.names).items():
                 if name in wanted and times > 1:
                     raise source.error(f"{times} columns are named {quoted(name)}; rename all but one", line=line)
@@ -60,13 +69,34 @@ def find_header(lines: list[str], columns: Sequence[str], reading: Reading) -> H
         return None
     # A line that names many of the columns is a header, and the file lacks the rest.
     if not reading.spec.columns or 2 * len(wanted.intersection(best.names)) > len(wanted):
-        raise _missing(best, source, columns)
+        raise _missing(best, source, [name for name in columns if fold(name) in needed] or columns)
     header = _given(lines, reading)
     for above in candidates:
         is_row = len(above.names) == len(header.names) or 2 * _numbers(above.names) > len(above.names)
         if above.line <= header.line and is_row:
             reading.notes.add(1, "line", "above the first row; columns go by data.columns", source, above.line)
     return header
+
+
+def require_spelling(
+    optional: Iterable[str], names: Sequence[str], wanted: Collection[str], source: Source, line: int | None = None
+) -> None:
+    """A column that may be absent must not pass for absent because it is spelt another way. Names are folded."""
+    for column in optional:
+        if (name := fold(column)) not in names and (like := resembling(name, [*set(names).difference(wanted)])):
+            cause = f"no column is named {quoted(column)}, but one is named much like it"
+            fix = "rename it, to that or to something unlike"
+            raise source.error(f"{cause}, {quoted(like)}; {fix}", f"{cause}; {fix}", line)
+
+
+def resembling(name: str, others: Sequence[str]) -> str | None:
+    """Names that differ in a digit, like temp1 and temp2, are no slips."""
+    for other in sorted(others):
+        longer = len(name) > 3 and other.startswith(name) and not other[len(name) :][:1].isdigit()
+        same_digits = re.findall(r"\d", name) == re.findall(r"\d", other)
+        if longer or (same_digits and SequenceMatcher(None, name, other).ratio() >= MISSPELT):
+            return other
+    return None
 
 
 def may_be_remarks(lines: list[str]) -> bool:
@@ -130,7 +160,7 @@ def _given(lines: list[str], reading: Reading) -> Header:
     """In a file with no header, the rows start at the first line that has the job's columns, with numbers in them."""
     spec = reading.spec
     layouts = [list(map(fold, spec.columns))]
-    if not reading.labels:
+    if not reading.labels or spec.blank is not None:
         layouts.append([name for name in layouts[0] if name != fold(spec.label)])
     for line, text in enumerate(lines):
         found = []

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from fedge_agent.data.names import MISSING, NUMBER, Names, fold, quoted
 from fedge_agent.data.notes import Notes
-from fedge_agent.data.samples import UNLABELLED, Integers
+from fedge_agent.data.samples import Integers
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
 
@@ -22,6 +22,8 @@ MISSPELT = 0.9
 # A label column that holds timestamps must not cost memory, or a search for similar names, on every row.
 MOST_STRANGERS = 100
 LARGEST = float(np.finfo(np.float32).max)
+LEFT_OUT = -2  # in place of a class
+UNSORTED = "unlabelled", "unlabeled"  # folders
 
 
 class Met(Struct, array_like=True):
@@ -45,7 +47,7 @@ class Labels:
 
     def __init__(self, spec: Data, notes: Notes, unit: str) -> None:
         self._classes = spec.class_names
-        self._notes = notes
+        self._notes, self._blank = notes, spec.blank
         self.unit = unit
         self.names = Names(spec.labels)
         self.type = np.int64 if spec.classes else np.float32
@@ -67,6 +69,8 @@ class Labels:
         if self._classes and (index := self.names.find(label)) is not None:
             self.met.classes.add(index)
             return index
+        if name in MISSING and self._blank is not None:
+            return self._blank
         if name in MISSING:
             if self.unit != "row":  # a recording is seldom labelled from end to end
                 self._notes.add(count, self.unit, "with no label", source, line)
@@ -74,18 +78,20 @@ class Labels:
             self._stranger(name, count, source, line)
         elif NUMBER.fullmatch(name) and abs(target := float(name.replace(",", "."))) <= LARGEST:
             return target
+        elif self._blank is not None:
+            return self._blank
         else:
             self._notes.add(count, self.unit, "whose label is not a number", source, line)
         return None
 
     def number(self, names: list[str], codes: Integers, source: Source, lines: Sequence[int] | None = None) -> Integers:
-        """The class of each row, or UNLABELLED, from the distinct labels and each row's position among them."""
+        """The class of each row, or LEFT_OUT, from the distinct labels and each row's position among them."""
         numbers = np.empty(len(names), np.int64)
         # Labels are in the order in which they are met.
         firsts = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(names))).tolist()
         for code, (name, count, row) in enumerate(zip(names, np.bincount(codes).tolist(), firsts, strict=True)):
             index = self.one(name, count, source, lines[row] if lines else None)
-            numbers[code] = UNLABELLED if index is None else index
+            numbers[code] = LEFT_OUT if index is None else index
         return numbers.take(codes)
 
     def folder_of(self, source: Source, data: Path) -> str:
@@ -97,15 +103,18 @@ class Labels:
         named = {index: name for name in inner if (index := self.names.find(name)) is not None}
         if len(named) > 1:
             raise source.error("is inside the folders of two classes; rename the one that is not its class")
-        return next(iter(named.values()), above[-1])
+        unsorted = (len(above) == 1 and self._classes) or any(fold(name) in UNSORTED for name in above)
+        return next(iter(named.values()), "" if unsorted and self._blank is not None else above[-1])
 
     def check(self, data: Source) -> None:
         """Stops if nothing is labelled with a class, or if a misspelling costs the device a whole class."""
         met = self.met
-        if self._classes and not met.classes:
+        if self._classes and not met.classes and (met.strangers or self._blank is None):
             if not met.strangers:
                 raise data.error(self._notes.explain(f"no {self.unit} has a label"))
             cause = f"no label is among the job's classes ({_some(self._classes)})"
+            if self._blank is not None:
+                cause += f', and files with no label belong at the top or in a folder "{UNSORTED[0]}"'
             raise data.error(f"{cause}; the labels found are {_some(list(met.strangers))}", cause)
         for name, (similar, file, line) in met.strangers.items():
             if similar and self.names.find(similar) not in met.classes and _similarity(name, similar) >= MISSPELT:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedge_agent.data.labels import Labels
+from fedge_agent.data.labels import LEFT_OUT, Labels
 from fedge_agent.data.notes import Notes
-from fedge_agent.data.samples import UNLABELLED, Flags, Integers, Targets
+from fedge_agent.data.samples import Flags, Integers, Targets
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
 
@@ -41,13 +41,17 @@ class Reading:
         if not self.labels:
             return np.zeros(count, np.int64)
         label = self.labels.one(self.labels.folder_of(self.source, self.data), count, self.source)
-        nothing = UNLABELLED if self.spec.classes else np.nan
+        nothing = LEFT_OUT if self.spec.classes else np.nan
         return np.full(count, nothing if label is None else label, self.labels.type)
 
+    def lacks_labels(self) -> None:
+        reason = f'with no column "{self.spec.label}" as unlabelled'
+        self.notes.add(1, "file", reason, self.source, verb="took")
+
     def rows(self, values: NDArray[Any], labels: Targets, lines: Sequence[int] | None = None) -> Rows:
-        """The file's next rows, of which those with no label, or with a gap in a time series, are not usable."""
-        usable = labels != UNLABELLED if labels.dtype.kind == "i" else np.ones(len(labels), bool)
-        if labels.dtype.kind == "f" and not self.spec.window:
+        """The file's next rows, all usable but those whose label is of no use, or with a gap in a time series."""
+        usable = labels != LEFT_OUT if labels.dtype.kind == "i" else np.ones(len(labels), bool)
+        if labels.dtype.kind == "f" and not self.spec.window and not self.spec.unlabelled:
             usable = ~np.isnan(labels)
             self.note(~usable, "row", "with no target", lines)
         if self.spec.window and np.isnan(values.min()):

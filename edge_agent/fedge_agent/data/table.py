@@ -45,13 +45,16 @@ def _names(values: tuple[str | float, ...]) -> Names:
 def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
     spec, source = reading.spec, reading.source
     label = spec.label if reading.labels and spec.label_from == "column" else None
-    numeric = [*spec.channels, *([label] if label and not spec.classes else [])]
     used = [*spec.features, *filter(None, [label, spec.time])]
+    optional = [label] if label and spec.blank is not None else []
     with opened(source) as text:
-        if not (header := find_header(text.head, used, reading)):
+        if not (header := find_header(text.head, used, reading, optional)):
             return
         text.note(header, reading.notes)
-        at = {name: header.position(name) for name in used}
+        at = {name: header.position(name) for name in used if fold(name) in header.names}
+        if label and label not in at:
+            reading.lacks_labels()
+        numeric = [name for name in (*spec.channels, *([label] if label and not spec.classes else [])) if name in at]
         values_known = [*(label for label, _ in spec.labels), *map(str, chain(*spec.categories.values()))]
         cells, decimals = Cells(text, header, values_known), Decimals(source, header.separator)
         for block in _finished(cells, header, numeric, reading):
@@ -62,6 +65,8 @@ def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
                 values[:, index] = categories(*block.coded(at[name]), name, reading, block.lines)
             if not label or not reading.labels:
                 labels = reading.folder_labels(len(values))
+            elif label not in at:
+                labels = np.full(len(values), spec.blank, reading.labels.type)
             elif spec.classes:
                 labels = reading.labels.number(*block.coded(at[label]), source, block.lines)
             else:

@@ -62,6 +62,6 @@ class Windows:
             labels = rows.labels[(firsts - done)[run] + offset + spec.window - 1]
             stored, so_far = stored + int(lengths.sum()), done[-1] + lengths[-1]
             self.longest_run = max(self.longest_run, int((done + lengths).max()))
-            missing = np.isnan(labels)
+            missing = np.isnan(labels) & (not spec.unlabelled)
             self._reading.note(missing, "window", "whose last row has no target", None)
             yield rows, positions[~missing], labels[~missing]

@@ -19,7 +19,7 @@ from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.resample import Resampler
 from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
-from fedge_agent.data.split import split
+from fedge_agent.data.unlabelled import divided
 from fedge_agent.data.windows import cut, stride_of
 from fedge_agent.sensing.blocks import Signal
 from fedge_agent.sensing.fitting import (
@@ -191,12 +191,11 @@ class Recorded(StoreSource):
             raise source.error(notes.explain(f"{cause}{windows.longest_run}"))
         if windows.thinned > 1:
             remarks.append(f"the store is so large that one window in {windows.thinned} is used")
-        if len(spans) == MOST_SPANS:
+        if sum(bool(span[3]) for span in spans) == MOST_SPANS:
             remarks.append(f"only the latest {MOST_SPANS:,} runs of one label are used")
         owners = np.searchsorted(starts, windows.last_samples(positions), side="right") - 1
         every = Samples([windows], positions, np.array(targets, labels.type)[owners])
-        train, held = split(every, validation, spec.window or 1)
-        train, held, every = (StoredSamples(each, store, windows.extent) for each in (train, held, every))
+        train, held, every = (StoredSamples(each, store, windows.extent) for each in divided(every, spec, validation))
         return Dataset(train, held, every, (*remarks, *notes.sentences()))
 
     def _streams(self, store: Store, used: set[int], spec: Data) -> tuple[dict[int, Stream], list[str]]:

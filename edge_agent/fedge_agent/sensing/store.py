@@ -164,6 +164,13 @@ class Store:
         """The first position, the one after the last, the stream and the label of each labelled run, oldest first."""
         return self._db.execute("SELECT * FROM spans ORDER BY first")
 
+    def runs(self) -> Iterator[tuple[int, int, int]]:
+        """The first position, the one after the last and the stream of each unbroken run, oldest first."""
+        # Within a run, the positions that no block has are as many before one block as before another.
+        skipped = "first + count - sum(count) OVER (ORDER BY first) AS skipped"
+        blocks = f"SELECT first, count, stream, {skipped} FROM blocks"
+        return self._db.execute(f"SELECT min(first), max(first + count), stream FROM ({blocks}) GROUP BY skipped")
+
     def read(self, first: int, stop: int) -> bytes:
         """The samples at these positions, which must lie in one run. A damaged block is removed."""
         pieces, found = [], 0

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
 from fedge_agent.data.sources import Source
+from fedge_agent.data.unlabelled import has_label
+from fedge_agent.data.windows import stride_of
 from fedge_agent.sensing.store import FILE, Missing, Store
 from fedge_core.errors import DataError
 from fedge_core.job import Data
 
 MOST_SPANS = 100_000  # which bounds the worker's memory
+MOST_UNLABELLED = 100_000  # samples, the latest; more would only have the labelled ones thinned out with them
 
 Span = tuple[int, int, int, str]
 
 
 class StoreSource(ABC):
-    """A source of samples that is loaded again when the store's labels change. `hint` is another way to label."""
+    """A source of samples that is loaded again when the samples that the job uses change. `hint` is another way to label."""
 
     def __init__(self, folder: Path, hint: str = "") -> None:
         self._folder, self._hint = folder, hint
@@ -31,7 +34,7 @@ class StoreSource(ABC):
         self._loaded: dict[Hashable, Dataset] = {}
 
     def dataset(self, spec: Data, validation: float) -> Dataset:
-        store, spans = self._spans()
+        store, spans = self._spans(spec)
         key = msgpack.encode(spec), validation, hash(tuple(spans))
         if key not in self._loaded:
             self._loaded.clear()
@@ -41,16 +44,42 @@ class StoreSource(ABC):
     @abstractmethod
     def _load(self, store: Store, spans: list[Span], spec: Data, validation: float) -> Dataset: ...
 
-    def _spans(self) -> tuple[Store, list[Span]]:
+    def _spans(self, spec: Data | None = None) -> tuple[Store, list[Span]]:
+        """Oldest first. Those that have no label are among them if the job takes such samples."""
         if self._store and self._store.replaced:
             self._store.close()
             self._store, self._loaded = None, {}
         store = self._store = self._store or Store(self._folder)
-        if spans := list(deque(store.spans(), MOST_SPANS)):
+        spans = list(deque(store.spans(), MOST_SPANS))
+        if spec and spec.blank is not None:
+            window = spec.window or 1
+            bare = deque((span for span in _unlabelled(store) if span[1] - span[0] >= window), MOST_SPANS)
+            spans = sorted([*spans, *_latest(reversed(bare), MOST_UNLABELLED * stride_of(window, spec.stride) + window)])
+        if spans:
             return store, spans
         if not store.counts()["stored"]:
             raise self._source.error("no samples have come from the sensor yet")
         raise self._source.error(f"nothing is labelled yet; use `fedge record` or `fedge label`{self._hint}")
+
+
+def _unlabelled(store: Store) -> Iterator[Span]:
+    spans = store.spans()
+    span = next(spans, None)
+    for first, stop, stream in store.runs():
+        while span and span[0] < stop:
+            if first < span[0]:
+                yield first, span[0], stream, ""
+            first, span = max(first, span[1]), next(spans, None)
+        if first < stop:
+            yield first, stop, stream, ""
+
+
+def _latest(newest_first: Iterable[Span], room: int) -> Iterator[Span]:
+    for first, stop, stream, label in newest_first:
+        if room <= 0:
+            return
+        yield max(first, stop - room), stop, stream, label
+        room -= stop - first
 
 
 class StoredSamples(Samples):
@@ -73,12 +102,12 @@ class StoredSamples(Samples):
                 self._find_stand_ins()
 
     def _find_stand_ins(self) -> None:
-        there = _within(*self._extent(self.positions[:]), (span[:2] for span in self._store.spans()))
+        there = _within(*self._extent(self.positions[:]), (run[:2] for run in self._store.runs()))
         before, self._left = self._left, int(there.sum())
         if not 0 < self._left < before:
             raise DataError("the store overflowed during the round; give the sensor's URL a larger store=")
         labels = self.labels[:]
-        kinds = labels if labels.dtype.kind == "i" else np.zeros(len(labels))
+        kinds = labels if labels.dtype.kind == "i" else has_label(labels)
         self._stand_ins = np.arange(len(labels))
         for kind in np.unique(kinds[~there]):
             gone, alike = np.flatnonzero(~there & (kinds == kind)), np.flatnonzero(there & (kinds == kind))

@@ -207,3 +207,16 @@ def test_a_store_that_does_not_suit_the_job_says_why(tmp_path, rows, label, sign
 def test_a_wrong_url_is_refused_at_the_start(origin, message):
     with pytest.raises(DataError, match=message):
         resolved(origin)
+
+
+def test_unlabelled_stretches_train_if_the_job_asks_and_new_ones_join(tmp_path):
+    put(tmp_path, ramp(0, 12), "", size=5)
+    device = source(tmp_path)
+    assert everything(device.dataset(job(unlabelled=True), 0).train)[1].tolist() == [-1]
+    put(tmp_path, ramp(12, 22))
+    put(tmp_path, ramp(22, 33), "other")
+    put(tmp_path, ramp(33, 40), "")
+    put(tmp_path, ramp(40, 55), "", follows=False, size=4)
+    data = device.dataset(job(unlabelled=True), 0)
+    x, y = everything(data.train)
+    assert (x[:, 0, 0].tolist(), y.tolist(), len(data.all)) == ([12, 0, 40, 45], [0, -1, -1, -1], 1)

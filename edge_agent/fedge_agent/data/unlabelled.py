@@ -1,0 +1,56 @@
+"""Samples with no label, which join the training split under `data.unlabelled`."""
+
+from collections.abc import Callable
+from copy import copy
+from pathlib import Path
+
+import numpy as np
+
+from fedge_agent.data.samples import UNLABELLED, Flags, Integers, Samples, Targets, entries, entry_type
+from fedge_agent.data.split import split
+from fedge_agent.data.spool import Spool
+from fedge_core.job import Data
+
+
+def has_label(labels: Targets) -> Flags:
+    found: Flags = ~np.isnan(labels) if labels.dtype.kind == "f" else labels != UNLABELLED
+    return found
+
+
+def labelled(samples: Samples) -> Integers:
+    """The indices of those that have a label."""
+    found, start = [np.zeros(0, np.int64)], 0
+    for _, labels in samples.chunks():
+        found.append(start + np.flatnonzero(has_label(labels)))
+        start += len(labels)
+    return np.concatenate(found)
+
+
+def divided(samples: Samples, spec: Data, share: float, folder: Path | None = None) -> tuple[Samples, Samples, Samples]:
+    """Training, validation and all labelled samples. The labelled ones are split as if there were no others."""
+    span = spec.window or 1
+    if not spec.unlabelled:
+        return *split(samples, share, span, folder), samples
+    every = _kept(folder, (samples, lambda _, labels: has_label(labels)))
+    train, validation = split(every, share, span, folder)
+    held = np.append(np.sort(validation.positions[:]), np.iinfo(np.int64).max)
+
+    def free(positions: Integers, labels: Targets) -> Flags:
+        """A regression's runs do not end where its targets do, so their windows can share rows."""
+        clear: Flags = held[np.searchsorted(held, positions - span, side="right")] >= positions + span
+        return clear & ~has_label(labels)
+
+    return _kept(folder, (train, lambda _, labels: has_label(labels)), (samples, free)), validation, every
+
+
+def _kept(folder: Path | None, *selections: tuple[Samples, Callable[[Integers, Targets], Flags]]) -> Samples:
+    """One selection after another, from samples of the same parts."""
+    kept = copy(selections[0][0])
+    spool = Spool(entry_type(kept.labels[:0].dtype), folder)
+    for samples, choose in selections:
+        for positions, labels in samples.chunks():
+            chosen = choose(positions, labels)
+            spool.add(entries(positions[chosen], labels[chosen]))
+    index = spool.array()
+    kept.positions, kept.labels = index["position"], index["label"]
+    return kept
