@@ -69,8 +69,8 @@ class Stage(Struct, frozen=True, array_like=True):
     A training step may come in `parts`: `graph` is run on that many batches, and `then` once.
 
     Under `data.unlabelled`, "train" also has the samples with no label, whose `batch/y` is -1 or NaN. Training that is
-    `paired` makes its passes in `batch/u`, of the size that the layout gives. The ordinary batch goes round the labelled
-    samples meanwhile, and is masked out on a device with too few.
+    `paired` makes its passes in `batch/u`, of the size that the layout gives. The ordinary batch goes round the
+    labelled samples meanwhile, and is masked out on a device with too few.
     """
 
     graph: str

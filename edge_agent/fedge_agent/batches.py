@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedge_agent.data.samples import UNLABELLED, Integers, Samples
+from fedge_agent.data.samples import Integers, Samples
 from fedge_agent.data.unlabelled import has_label, labelled
+from fedge_core.job.data import UNLABELLED
 from fedge_core.plan import MIN_SAMPLES, PAIRED
 from fedge_core.tensors import Tensors
 

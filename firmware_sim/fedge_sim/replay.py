@@ -13,7 +13,6 @@ from fedge_agent.data.labels import Labels
 from fedge_agent.data.names import fold
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.reading import Reading, Rows
-from fedge_agent.data.samples import UNLABELLED
 from fedge_core.description import Column, Description
 from fedge_core.errors import FedgeError, listed, nearest
 from fedge_core.job import Data
@@ -94,7 +93,7 @@ def _pieces(rows: Rows, spec: Data, labelled: bool) -> Iterator[Piece]:
     changes = np.flatnonzero((marks[1:] != marks[:-1]) | (missing[1:] != missing[:-1])) + 1
     for start, stop in pairwise(sorted({0, len(marks), *breaks, *changes.tolist()})):
         value = rows.labels[start]
-        if not labelled or np.isnan(value) or (spec.classes and value == UNLABELLED):
+        if not labelled or np.isnan(value) or (spec.classes and value < 0):
             label = ""
         else:
             label = spec.class_names[value] if spec.classes else f"{value:.7g}"

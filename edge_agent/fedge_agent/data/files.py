@@ -22,8 +22,8 @@ from fedge_agent.data.own import Reader
 from fedge_agent.data.reading import Reading
 from fedge_agent.data.samples import Dataset, Samples, entries, entry_type
 from fedge_agent.data.sources import whole
-from fedge_agent.data.split import split
 from fedge_agent.data.spool import Spool
+from fedge_agent.data.unlabelled import divided
 from fedge_agent.data.windows import Windows
 from fedge_core.errors import DataError
 from fedge_core.job import Data
@@ -38,14 +38,16 @@ UNITS = {"timeseries": "row", "table": "sample", "images": "image", "arrays": "s
 def load(
     path: Path, spec: Data, validation: float, folder: Path | None = None, reader: Reader | None = None
 ) -> Dataset:
-    """The labelled samples at `path`, with the last `validation` share of each class set apart. `folder` is a cache."""
+    """The samples at `path`, with the last `validation` share of each class set apart. `folder` is a cache."""
     if reader and is_whole(spec):
         raise DataError(f"{spec.task} takes images and their label files, and a reader of your own can give neither")
     format = annotator_for(path, spec) or reader or format_of(path, spec)
     cache, folder = folder, None if isinstance(format, Format) and _is_small(path, format) else folder
+    if folder and spec.unlabelled:  # a release may ask for these in turn with a job that does not
+        folder /= "unlabelled"
     try:
         samples, notes = _labelled(path, spec, format, folder)
-        return Dataset(*split(samples, validation, spec.window or 1, folder), samples, notes.sentences(), cache)
+        return Dataset(*divided(samples, spec, validation, folder), notes.sentences(), cache)
     except (OSError, sqlite3.Error) as error:
         cause = f"the parsed data cannot be stored ({getattr(error, 'strerror', None) or error})"
         raise DataError(f"{folder or 'the folder for temporary files'}: {cause}", cause) from None
@@ -146,7 +148,8 @@ def _labelled(
             notes.explain(needs if read and spec.window and longest_run < spec.window else "has no samples")
         )
     if spec.window and spec.classes:
-        cut = {label for chunk in index.chunks() for label in np.flatnonzero(np.bincount(chunk["label"])).tolist()}
+        counts = (np.bincount(chunk["label"] + 1)[1:] for chunk in index.chunks())  # without the unlabelled
+        cut = {label for each in counts for label in np.flatnonzero(each).tolist()}
         if lost := len(labels.met.classes - cut):
             notes.add(lost, "label", "whose runs are all shorter than a window", data)
     listed, rows = index.array(), store.rows.array(spec.window)

@@ -13,7 +13,6 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Targets = NDArray[Any]  # int64 classes, the float32 targets of a regression, or annotations
 
-UNLABELLED = -1
 CHUNK = 1 << 15  # samples
 
 

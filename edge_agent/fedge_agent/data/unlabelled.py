@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedge_agent.data.samples import UNLABELLED, Flags, Integers, Samples, Targets, entries, entry_type
+from fedge_agent.data.samples import Flags, Integers, Samples, Targets, entries, entry_type
 from fedge_agent.data.split import split
 from fedge_agent.data.spool import Spool
 from fedge_core.job import Data
+from fedge_core.job.data import UNLABELLED
 
 
 def has_label(labels: Targets) -> Flags:

@@ -54,7 +54,9 @@ class StoreSource(ABC):
         if spec and spec.blank is not None:
             window = spec.window or 1
             bare = deque((span for span in _unlabelled(store) if span[1] - span[0] >= window), MOST_SPANS)
-            spans = sorted([*spans, *_latest(reversed(bare), MOST_UNLABELLED * stride_of(window, spec.stride) + window)])
+            spans = sorted(
+                [*spans, *_latest(reversed(bare), MOST_UNLABELLED * stride_of(window, spec.stride) + window)]
+            )
         if spans:
             return store, spans
         if not store.counts()["stored"]:
