@@ -17,17 +17,18 @@ def write_model(path, spec=RAMP, *, add=0.0, batch=None, known=None):
     With `known` there is a novelty: the first value's size over that.
     """
     kind, width = TensorProto.FLOAT, len(spec.classes) or 1
+    answer = "probabilities" if spec.classes else "value"
     constants = {"zero": [0], "one": [1], "width": [width], "add": np.float32(add), "known": np.float32(known or 1)}
     nodes = [
         helper.make_node("Flatten", ["x"], ["flat"]),
         helper.make_node("Slice", ["flat", "zero", "width", "one"], ["first"]),
         helper.make_node("Add", ["first", "add"], ["scores"]),
-        helper.make_node("Softmax" if spec.classes else "Identity", ["scores"], ["answer"]),
-        helper.make_node("Slice", ["flat", "zero", "one", "one"], ["value"]),
-        helper.make_node("ReduceL1", ["value", "one"], ["size"], keepdims=0),
+        helper.make_node("Softmax" if spec.classes else "Identity", ["scores"], [answer]),
+        helper.make_node("Slice", ["flat", "zero", "one", "one"], ["lead"]),
+        helper.make_node("ReduceL1", ["lead", "one"], ["size"], keepdims=0),
         helper.make_node("Div", ["size", "known"], ["novelty"]),
     ]
-    outputs = [helper.make_tensor_value_info(name, kind, None) for name in ("answer", "novelty")[: 1 + bool(known)]]
+    outputs = [helper.make_tensor_value_info(name, kind, None) for name in (answer, "novelty")[: 1 + bool(known)]]
     given = helper.make_tensor_value_info("x", kind, [batch or "batch", *spec.sample_shape])
     tensors = [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()]
     graph = helper.make_graph(nodes, "handmade", [given], outputs, tensors)

@@ -12,7 +12,7 @@ from fedge.upkeep import Upkeep
 from fedge_agent.data.own import Reader
 from fedge_coordinator import enrolment, fitness, labelling, submission
 from fedge_coordinator.asking import WAIT
-from fedge_coordinator.comparison.records import BASELINES, METRICS, POOLED, Comparison, Design, Follower, Settings
+from fedge_coordinator.comparison.records import BASELINES, POOLED, Comparison, Design, Follower, Settings
 from fedge_coordinator.expiry import LIFE, seconds_in
 from fedge_coordinator.labelling import Labelled, When
 from fedge_coordinator.records import Entry, Watcher
@@ -23,6 +23,7 @@ from fedge_core.disk import write_atomically
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
 from fedge_core.job_file import load_job
+from fedge_core.tasks import TASKS
 from fedge_core.tenancy import require_vacant
 
 log = logging.getLogger(__name__)
@@ -201,7 +202,7 @@ class Fleet(Upkeep):
             opener = partial(in_simulation, self.dir, job, data, processes)
         from fedge_coordinator.comparison import running  # loads torch
 
-        metric = metric or METRICS[job.data.task][0]
+        metric = metric or TASKS[job.data.task].headline
         design = Design(
             methods, folds, only, seeds, grid or {}, budget, tuning_seeds, untuned, baselines, alone, metric
         )

@@ -1,8 +1,7 @@
 """The model card: a Markdown page that goes with an exported file."""
 
 import platform
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
 from statistics import median
@@ -12,11 +11,14 @@ import numpy as np
 from msgspec import json
 
 from fedge import display, scores
+from fedge.markup import span, table
+from fedge.usage import USAGE
 from fedge_coordinator import fitness
 from fedge_coordinator.records import RunState, Stint
-from fedge_core.errors import printable
 from fedge_core.job import Data
 from fedge_core.runtime import Session, open_session
+from fedge_core.serving import NOVELTY
+from fedge_core.tasks import TASKS, figure
 
 CALLS, SECONDS = 200, 0.3  # for timing the model, whichever comes first
 
@@ -32,25 +34,13 @@ def card(state: RunState, content: bytes, name: str) -> str:
     batch = session.get_inputs()[0].shape[0]
     shape = (batch if isinstance(batch, int) else 1, *data.sample_shape)
     sections = {
-        f"# {_text(state.job.name)}": _table(("", ""), _facts(state, session, content, name, shape)),
+        f"# {span(state.job.name)}": table(("", ""), _facts(state, session, content, name, shape)),
         "## Input": _input(session, data),
         "## Output": _output(session, data),
         "## Results": _results(state, session.get_modelmeta().custom_metadata_map["fedge.precision"]),
         "## Running it": _code(data, name, shape),
     }
     return "\n".join(f"{heading}\n\n" + "\n".join(lines) + "\n" for heading, lines in sections.items())
-
-
-def _text(words: object) -> str:
-    """A code span, in which Markdown and HTML mean nothing."""
-    text = printable(str(words))
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text or not text.strip() else f"`{text}`"
-
-
-def _table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> list[str]:
-    top, *rest = ([str(cell).replace("|", r"\|") for cell in row] for row in (heading, *rows))
-    return [f"| {' | '.join(cells)} |" for cells in (top, ["---"] * len(top), *rest)]
 
 
 def _facts(
@@ -61,13 +51,13 @@ def _facts(
     if precision == "float16" and not state.computes_in_float16:
         precision += " weights; the arithmetic is in float32, as its values may not fit float16"
     if backbone := metadata.get("fedge.backbone"):
-        precision += f"; the frozen backbone, {_text(backbone)}, has 8-bit weights and works in float32"
-    yield "file", f"{_text(name)}, SHA-256 `{sha256(content).hexdigest()}`"
+        precision += f"; the frozen backbone, {span(backbone)}, has 8-bit weights and works in float32"
+    yield "file", f"{span(name)}, SHA-256 `{sha256(content).hexdigest()}`"
     yield "size", display.size(len(content))
     yield "precision", precision
     where = f"one thread of the {platform.machine()} machine that exported it; a board will differ"
     yield "latency", f"{1000 * _latency(session, shape):.3g} ms for a batch of {shape[0]}, on {where}"
-    yield "model", f"{_text(job.model.name.rpartition(':')[2])}, {state.parameters:,} parameters"
+    yield "model", f"{span(job.model.name.rpartition(':')[2])}, {state.parameters:,} parameters"
     yield "training", "; then ".join(map(_stint, state.stints))
     yield "`model_sha256`", f"`{state.model.hex()}`"
     yield "privacy spent", _privacy(state)
@@ -90,7 +80,7 @@ def _privacy(state: RunState) -> str:
 def _stint(stint: Stint) -> str:
     if not stint.rounds:
         return f"run {stint.run}: no rounds"
-    method = " + ".join(_text(entry.rpartition(":")[2]) for entry in stint.method.split("+"))
+    method = " + ".join(span(entry.rpartition(":")[2]) for entry in stint.method.split("+"))
     return f"run {stint.run}: {stint.rounds} rounds on {stint.devices:,} devices, method {method}"
 
 
@@ -111,20 +101,17 @@ def _input(session: Session, data: Data) -> list[str]:
 
     def holds(name: str) -> str:
         if name in data.categories:
-            return ", ".join(f"{number} for {_text(value)}" for number, value in enumerate(data.categories[name]))
-        return _text(data.units[name]) if name in data.units else ""
+            return ", ".join(f"{number} for {span(value)}" for number, value in enumerate(data.categories[name]))
+        return span(data.units[name]) if name in data.units else ""
 
     names = data.features if data.kind == "table" else data.channels
-    rows = [(number, _text(name), holds(name)) for number, name in enumerate(names)]
-    return lines + ["", *_table(("index", "column", "unit or values"), rows)] * bool(rows)
+    rows = [(number, span(name), holds(name)) for number, name in enumerate(names)]
+    return lines + ["", *table(("index", "column", "unit or values"), rows)] * bool(rows)
 
 
 def _output(session: Session, data: Data) -> list[str]:
-    lines = [f"`value`, `[batch, 1]`: {_text(data.label)}, in the unit that it had in training."]
-    if data.classes:
-        classes = _table(("index", "class"), enumerate(map(_text, data.class_names)))
-        lines = [f"`probabilities`, `[batch, {len(data.classes)}]`, in this order:", "", *classes]
-    if len(session.get_outputs()) > 1:
+    lines = [*USAGE[data.task].outputs(data)]
+    if NOVELTY in (output.name for output in session.get_outputs()):
         lines += ["", "`novelty`, `[batch]`: above 1 for a sample that is unlike the training data."]
     return lines
 
@@ -140,32 +127,28 @@ def _results(state: RunState, precision: str) -> list[str]:
         rows.append((f"validation, round {validation.round}", f"{validation.samples:,}", validation.metrics))
     if holdout and holdout.metrics:
         rows.append((f"held out, round {holdout.round}", f"{holdout.samples:,}", holdout.metrics))
-        rows += [(_text(name), f"{holdout.sizes.get(name, 0):,}", each) for name, each in holdout.domains.items()]
+        rows += [(span(name), f"{holdout.sizes.get(name, 0):,}", each) for name, each in holdout.domains.items()]
     lines = ["No device scored this model."]
     if rows:
-        lines = _table(("data", "samples", "in float32"), ((*row, scores.metrics(found)) for *row, found in rows))
+        lines = table(("data", "samples", "in float32"), ((*row, scores.metrics(found)) for *row, found in rows))
     if holdout and holdout.metrics:
         held = "The named domains" if holdout.domains else "Several devices, whose scores are pooled,"
         lines += ["", f"{held} were held out: they took no part in training or calibration."]
-        lines += [f"No score came from {', '.join(map(_text, holdout.missing))}."] * bool(holdout.missing)
+        lines += [f"No score came from {', '.join(map(span, holdout.missing))}."] * bool(holdout.missing)
     else:
         lines += ["", "No held-out domain was scored, so nothing here shows how it does at a new site."]
     if precision == "int8":
         chosen, layers = state.calibration.candidates[-1], state.calibration.layers
         apart = f"{chosen.apart:.2%} of their answers differ"
-        apart = apart if state.job.data.classes else f"Their answers are {scores.figure(chosen.apart)} apart on average"
-        left = ", ".join(_text(layers[layer]) for layer in chosen.in_float) or "none"
+        if not TASKS[state.job.data.task].measure:
+            apart = f"Their answers are {figure(chosen.apart)} apart on average"
+        left = ", ".join(span(layers[layer]) for layer in chosen.in_float) or "none"
         lines += ["", f"In int8: {fitness.figures(chosen, state.job)}, on {fitness.ground(state)}. {apart}."]
         lines += [f"Of its {len(layers)} layers, those left in float32: {left}."]
     return lines
 
 
 def _code(data: Data, name: str, shape: tuple[int, ...]) -> list[str]:
-    key, output, shown = "target", "value", 'target, "=", answer[0]'
-    read = 'session.get_modelmeta().custom_metadata_map["{}"]'
-    if data.classes:
-        key, output, shown = "classes", "probabilities", 'classes[answer.argmax()], f"{answer.max():.1%}"'
-        read = f"json.loads({read})"
     return [
         "```python",
         *(["import json", ""] if data.classes else []),
@@ -173,9 +156,9 @@ def _code(data: Data, name: str, shape: tuple[int, ...]) -> list[str]:
         "import onnxruntime",
         "",
         f'session = onnxruntime.InferenceSession({name!r}, providers=["CPUExecutionProvider"])',
-        f"{key} = {read.format(key)}",
+        "metadata = session.get_modelmeta().custom_metadata_map",
+        *(['classes = json.loads(metadata["classes"])'] if data.classes else []),
         f"x = np.zeros({shape}, np.float32)  # put your raw samples here",
-        f'for answer in session.run(["{output}"], {{"x": x}})[0]:',
-        f"    print({shown})",
+        *USAGE[data.task].code,
         "```",
     ]

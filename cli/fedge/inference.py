@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from fedge_agent.data.own import Reader
-    from fedge_agent.serving.answers import Prediction
+    from fedge_agent.prediction import Prediction
 
 
 def predict(

@@ -3,24 +3,27 @@
 from collections.abc import Mapping
 
 from fedge_coordinator.status import Status
+from fedge_core.tasks import METRICS, Kind, scored_as
 
-MARGIN = 0.02  # by which a model must beat the trivial answer: in accuracy, or as a share of its error
+MARGIN = 0.02  # by which a model must beat the trivial answer: in a share, such as accuracy, or as a share of its error
 
 
 def metrics(values: Mapping[str, float]) -> str:
-    if not _is_pooled(values):
-        rest = f"loss {values['loss']:.3f}" if "loss" in values else "with privacy noise"
-        return f"the devices' mean {'accuracy ' * ('accuracy' in values)}{headline(values, 1)}, {rest}"
-    if "accuracy" in values:
-        return f"accuracy {values['accuracy']:.2%}, macro F1 {values['macro_f1']:.2%}, loss {values['loss']:.3f}"
-    r2 = f", R² {values['r2']:.3f}" if "r2" in values else ""
-    return f"{headline(values)}, RMSE {figure(values['rmse'])}{r2}, loss {values['loss']:.3f}"
+    kind = scored_as(values)
+    parts = [
+        _named(name, values[name], 2 if _pooled(values) else 1)
+        for name in (kind.metrics if kind else ())
+        if name in values
+    ]
+    parts += [f"R² {values['r2']:.3f}"] if "r2" in values else []
+    said = ", ".join([*parts, f"loss {values['loss']:.3f}" if "loss" in values else "with privacy noise"])
+    return f"the devices' mean {said}" if kind and not _pooled(values) else said
 
 
 def headline(values: Mapping[str, float], decimals: int = 2) -> str:
-    if not values:
-        return ""
-    return f"{values['accuracy']:.{decimals}%}" if "accuracy" in values else f"MAE {figure(values['mae'])}"
+    if not (kind := scored_as(values)):
+        return f"loss {values['loss']:.3f}" if "loss" in values else ""
+    return _named(kind.headline, values[kind.headline], decimals).removeprefix("accuracy ")
 
 
 def summary(status: Status) -> list[str]:
@@ -32,37 +35,27 @@ def summary(status: Status) -> list[str]:
         if len(domains := status.holdout_domains) > 1:
             worst = max(domains, key=lambda domain: _error(domains[domain]))
             lines.append(f"            worst of {len(domains)} domains: {worst}, {headline(domains[worst])}")
-    if _is_pooled(scored := status.holdout or status.validation):
-        answer, score = _trivial(scored)
-        lines.append(f"baseline    {score} {'held out' if status.holdout else 'on validation'}, by always {answer}")
-    if status.state == "done" and _is_pooled(status.validation) and _is_trivial(status.validation):
-        lines.append(
-            f"warning     this is no better than always {_trivial(status.validation)[0]}; try a lower training.lr"
-        )
+    if kind := _pooled(scored := status.holdout or status.validation):
+        score, where = _named(kind.headline, scored[kind.baseline]), "held out" if status.holdout else "on validation"
+        lines.append(f"baseline    {score} {where}, by always {kind.trivial}")
+    if status.state == "done" and (kind := _pooled(status.validation)) and _is_trivial(status.validation, kind):
+        lines.append(f"warning     this is no better than always {kind.trivial}; try a lower training.lr")
     return lines
 
 
-def _is_pooled(values: Mapping[str, float]) -> bool:
-    """Whether they are over all the samples. Under privacy they may be means of the devices' own scores."""
-    return "majority" in values or "baseline_mae" in values
+def _named(name: str, value: float, decimals: int = 2) -> str:
+    return f"{METRICS[name].title} {METRICS[name].shown(value, decimals)}"
 
 
-def _trivial(values: Mapping[str, float]) -> tuple[str, str]:
-    """The answer that needs no model, and its score."""
-    if "accuracy" in values:
-        return "answering the commonest class", f"accuracy {values['majority']:.2%}"
-    return "answering the training mean", f"MAE {figure(values['baseline_mae'])}"
+def _pooled(values: Mapping[str, float]) -> Kind | None:
+    """Their task, if they are over all the samples. Under privacy they may be means of the devices' own scores."""
+    return kind if (kind := scored_as(values)) and kind.baseline in values else None
 
 
-def _is_trivial(values: Mapping[str, float]) -> bool:
-    if "accuracy" in values:
-        return values["accuracy"] < values["majority"] + MARGIN
-    return values["mae"] > (1 - MARGIN) * values["baseline_mae"]
+def _is_trivial(values: Mapping[str, float], kind: Kind) -> bool:
+    score, baseline = values[kind.headline], values[kind.baseline]
+    return score < baseline + MARGIN if METRICS[kind.headline].share else score > (1 - MARGIN) * baseline
 
 
 def _error(values: Mapping[str, float]) -> float:
-    return 1 - values["accuracy"] if "accuracy" in values else values["mae"]
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"
+    return METRICS[kind.headline].error(values[kind.headline]) if (kind := scored_as(values)) else 0.0

@@ -8,17 +8,17 @@ from fedge import display, scores
 from fedge_coordinator.comparison import sheet
 from fedge_coordinator.comparison.records import ALONE, BASELINES, Comparison, Row, Standing, describe, error
 from fedge_core.errors import listed, printable
+from fedge_core.tasks import METRICS
 
-TITLES = {"accuracy": "accuracy", "macro_f1": "macro F1", "mae": "MAE", "rmse": "RMSE"}
 MOST_DOMAINS, MOST_CLASSES, MOST_MISTAKES, MOST_COLUMNS = 30, 12, 8, 8
 
 
 def is_share(metric: str) -> bool:
-    return error(metric, 0) > 0
+    return METRICS[metric].share
 
 
 def score(metric: str, value: float) -> str:
-    return f"{value:.1%}" if is_share(metric) else scores.figure(value)
+    return METRICS[metric].shown(value, 1)
 
 
 def gap(metric: str, value: float, sign: str = "") -> str:
@@ -70,8 +70,8 @@ def _summary(found: Comparison) -> list[str]:
         ]
 
     header = (
-        *("method", TITLES[metric], "sd domains", "sd seeds", "worst domain"),
-        *(TITLES[other] for other in others if other != metric),
+        *("method", METRICS[metric].title, "sd domains", "sd seeds", "worst domain"),
+        *(METRICS[other].title for other in others if other != metric),
         *("traffic", "fleet time", "time here", "failed"),
     )
     rows = [own(*item) for item in found.standings.items()]
@@ -98,7 +98,7 @@ def _verdicts(found: Comparison) -> Iterator[str]:
                 )
             )
     if rows:
-        header = f"against {found.reference}", TITLES[metric], "95% interval", "error", "domains won", "verdict"
+        header = f"against {found.reference}", METRICS[metric].title, "95% interval", "error", "domains won", "verdict"
         yield from display.table(header, rows)
 
 

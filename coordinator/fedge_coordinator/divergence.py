@@ -15,6 +15,7 @@ from fedge_coordinator.clipping import WITNESSES
 from fedge_coordinator.ledger import Ledger
 from fedge_coordinator.lineage import Diverged
 from fedge_coordinator.records import Device, Good, Norms, Phase, RunState, Vigil
+from fedge_core.tasks import METRICS, scored_as
 
 WILD, FAIR = 10, 2  # times the starting model's loss, or 1 if that is more; the weights' norm goes by their squares
 PATIENCE = 5  # rounds of wild models: batch norm's statistics can take a few to catch up with the weights
@@ -125,8 +126,10 @@ def _levels(skills: Collection[float]) -> tuple[float, float]:
 
 
 def _is_blind(metrics: Mapping[str, float]) -> bool:
-    return _skill(metrics) < metrics.get("majority", 0) + SLIP / 2
+    kind = scored_as(metrics)
+    return _skill(metrics) < (metrics.get(kind.baseline, 0) if kind and METRICS[kind.headline].share else 0) + SLIP / 2
 
 
 def _skill(metrics: Mapping[str, float]) -> float:
-    return min(1.0, max(0.0, metrics.get("accuracy", metrics.get("r2", 0.0))))
+    kind = scored_as(metrics)
+    return min(1.0, max(0.0, metrics.get(kind.headline if kind and METRICS[kind.headline].share else "r2", 0.0)))

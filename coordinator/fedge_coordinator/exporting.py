@@ -32,7 +32,6 @@ from fedge_learning.network import Network
 from fedge_learning.novelty import WHITENING
 from fedge_learning.predictor import Predictor
 from fedge_learning.source import Source, blamed_on_model, importing
-from fedge_learning.tasks.regression import TARGET_STD
 
 Precision = Literal["float32", "float16", "int8"]
 
@@ -62,7 +61,7 @@ def exported(
         template = onnx.load_from_string(blobs[TEMPLATE]) if TEMPLATE in blobs else traced(predictor, network, values)
         del template.graph.output[len(predictor.outputs) :]
         examples = network.front.examples(values, max(CHECKED_BATCHES), torch.Generator().manual_seed(0))
-        reference = Reference(predictor, examples, float(values.get(TARGET_STD, 1.0)))
+        reference = Reference(predictor, examples, network.task.spread(values))
         origin = {
             "fedge.data": json.encode(data).decode(),
             "fedge.job": job.name,

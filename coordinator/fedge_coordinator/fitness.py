@@ -6,19 +6,25 @@ from fedge_coordinator.records import Candidate, RunState
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, listed
 from fedge_core.job import Job
+from fedge_core.tasks import METRICS, TASKS, Metric
 
 log = logging.getLogger(__name__)
 
 
+def headline(job: Job) -> Metric:
+    return METRICS[TASKS[job.data.task].headline]
+
+
 def cost(candidate: Candidate, job: Job) -> float:
-    """In points of accuracy, or in percent of the float model's mean absolute error."""
-    return 100 * (candidate.error - candidate.float_error) / (1 if job.data.classes else candidate.float_error or 1e-30)
+    """In points of a share, such as accuracy, or in percent of the float model's error."""
+    unit = 1 if headline(job).share else candidate.float_error or 1e-30
+    return 100 * (candidate.error - candidate.float_error) / unit
 
 
 def figures(candidate: Candidate, job: Job) -> str:
-    if job.data.classes:
-        return f"accuracy {1 - candidate.error:.2%} against {1 - candidate.float_error:.2%} in float32"
-    return f"MAE {candidate.error:.4g} against {candidate.float_error:.4g} in float32"
+    metric = headline(job)
+    rounded, exact = (metric.shown(metric.error(each)) for each in (candidate.error, candidate.float_error))
+    return f"{metric.title} {rounded} against {exact} in float32"
 
 
 def ground(state: RunState) -> str:
@@ -72,7 +78,7 @@ def _refusal(state: RunState) -> str:
         return f"{start}, as it is not done, and int8 is calibrated at the end of a run"
     if calibration.problem:
         return f"{start}: {calibration.problem}; {again}"
-    limit = f"{job.export.tolerance:g}{' in points of accuracy' if job.data.classes else '% of its MAE'}"
+    limit = f"{job.export.tolerance:g}{' in points of' if headline(job).share else '% of its'} {headline(job).title}"
     tried = "".join(f"\n  {described(state, candidate)}" for candidate in calibration.candidates)
     remedy = f"Leave --int8 out, or to allow more, {rerun} --set export.tolerance=N"
     return f"{start}, which costs more than export.tolerance, {limit}. On {ground(state)}:{tried}\n{remedy}"

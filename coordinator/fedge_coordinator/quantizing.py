@@ -31,7 +31,7 @@ from fedge_core.plan import (
     Upload,
     pack_program,
 )
-from fedge_core.tensors import layout_of
+from fedge_core.tensors import Array, layout_of
 from fedge_export import half, probes, ranges
 from fedge_export.anatomy import Anatomy
 from fedge_export.compiler import compile_function
@@ -44,6 +44,7 @@ from fedge_learning.learner import example_batch
 from fedge_learning.network import Named, Network
 from fedge_learning.predictor import Predictor
 from fedge_learning.routine import Routine
+from fedge_learning.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def calibration_for(
         job = with_batch(job, next((size for size in BATCHES if size <= most), 1))
         routines, graphs = dict[PlanName, Routine](), dict[str, bytes]()
         with _noting_trouble(calibration):
-            routines, graphs = _for_int8(anatomy, job)
+            routines, graphs = _for_int8(anatomy, job, *_judge(network, job, values))
             calibration.layers = tuple(layer.name for layer in anatomy.layers.values())
             calibration.bounds = tuple(anatomy.bounds.get(name, (-inf, inf)) for name in anatomy.points)
         with suppress(CompileError):  # the model is for the torch engine
@@ -95,13 +96,34 @@ def _noting_trouble(calibration: Calibration) -> Iterator[None]:
         log.warning("this model can be trained, but not exported in int8: %s", calibration.problem)
 
 
-def _for_int8(anatomy: Anatomy, job: Job) -> Parts:
+def _judge(network: Network, job: Job, values: Named) -> tuple[bytes, Array]:
+    """The graph that holds int8's answers against float32's, and zeros for its sums."""
+    task, examples = network.task, {**values, **example_batch(job, values)}
+    with torch.no_grad():
+        answers = task.answers(values, network(values, examples["batch/x"], train=False)[0])
+    exact, rounded = ([f"{side}{at}" for at in range(len(answers))] for side in (probes.EXACT, probes.ROUNDED))
+    for names, shift in (exact, 0), (rounded, 1):
+        examples |= {name: answer.roll(shift, 0) for name, answer in zip(names, answers, strict=True)}
+    zeros = np.zeros(2 + 2 * len(task.marks(examples, answers)))
+
+    def judge(tensors: Named) -> dict[str, torch.Tensor]:
+        one, other, mask = [tensors[name] for name in exact], [tensors[name] for name in rounded], tensors["batch/mask"]
+        apart, gap = (task.apart(one, other) * mask).sum(1).double().split(1)
+        found = torch.cat(
+            [mask.sum(0, keepdim=True).double(), apart, task.marks(tensors, one), task.marks(tensors, other)]
+        )
+        return {probes.ERRORS: tensors[probes.ERRORS] + found, probes.GAP: gap}
+
+    return compile_function(judge, examples | {probes.ERRORS: torch.tensor(zeros)}), zeros
+
+
+def _for_int8(anatomy: Anatomy, job: Job, judge: bytes, errors: Array) -> Parts:
     if not anatomy.layers:
         raise FedgeError("the model has no convolution or linear layer")
-    batch, zeros = job.training.batch_size, probes.tensors(anatomy)
+    batch, zeros = job.training.batch_size, probes.tensors(anatomy) | {probes.ERRORS: errors}
     graphs = {
         "count": probes.counting(anatomy, batch),
-        "compare": probes.comparing(anatomy, batch, bool(job.data.classes)),
+        "compare": probes.comparing(anatomy, batch, judge),
         "turn": probes.turning(anatomy),
     }
 
@@ -170,9 +192,10 @@ def _next_for_int8(state: RunState, finding: Finding) -> Calibrating | None:
         calibration.problem = f"none of the devices that answered has {MIN_SAMPLES} validation samples"
         return None
     else:
-        samples, *errors = totals[probes.ERRORS].tolist()
+        (samples, apart), marks = totals[probes.ERRORS][:2].tolist(), np.split(totals[probes.ERRORS][2:], 2)
+        exact, rounded = (task_of(state.job.data).error(each, samples) for each in marks)
         left = tuple(np.flatnonzero(~given[probes.CHOSEN]).tolist())
-        candidate = Candidate(left, finding.devices, round(samples), *(error / samples for error in errors))
+        candidate = Candidate(left, finding.devices, round(samples), exact, rounded, apart / samples)
         calibration.candidates += (candidate,)
         calibration.passed = cost(candidate, state.job) <= state.job.export.tolerance + 1e-9
         if calibration.passed or len(left) == layers - 1:

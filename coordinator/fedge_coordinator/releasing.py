@@ -13,6 +13,7 @@ from fedge_core.packing import compress
 from fedge_core.release import MAX_PARTS, PART, Manifest, Reference
 from fedge_core.release_check import check_release
 from fedge_core.runtime import open_session
+from fedge_core.tasks import TASKS
 from fedge_core.tensors import Tensors
 
 REFERENCES, TILE = 4, 61  # inputs, and the values in each channel: a prime, so that an image's rows differ
@@ -34,7 +35,8 @@ def reference_of(model: bytes, data: Data, values: Tensors, tolerance: float) ->
     for column, categories in enumerate(data.categories.values(), len(data.channels)):
         tiles[:, column, 0] = random.integers(len(categories), size=size[0])
     reference, session = Reference(size[0], tiles.astype("<f4").tobytes(), b"", 0.0), open_session(model)
-    answers = np.concatenate([session.run(None, {"x": x[None]})[0] for x in reference.inputs(shape)]).astype("<f4")
+    outputs = np.concatenate([session.run(None, {"x": x[None]})[0] for x in reference.inputs(shape)])
+    answers = reference.sampled(outputs).astype("<f4")
     if not np.isfinite(answers).all():
         raise FedgeError("the model's answers are not finite, so it cannot be deployed")
     rounding = 1e-5 * float(np.abs(answers).max())
@@ -49,7 +51,7 @@ def packed(model: bytes, precision: str, run: RunState, data: Data, values: Tens
         check_release(model)
     except PeerError as error:
         raise FedgeError(f"boards would refuse this model: {error}") from None
-    spread = 0.0 if data.classes else float(values["input/target/std"].item())
+    spread = 0.0 if TASKS[data.task].measure else float(values["input/target/std"].item())
     parts = [compress(model[start : start + PART], level=9) for start in range(0, len(model), PART)]
     manifest = Manifest(
         number=0,

@@ -15,6 +15,7 @@ from nacl.signing import SigningKey, VerifyKey
 from fedge_core.errors import PeerError
 from fedge_core.job import Data
 from fedge_core.packing import decode
+from fedge_core.tasks import TaskName
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 PART = 1 << 17  # bytes of the model, before they are compressed: little to lose in a power cut, or to fit in a day
 MAX_PARTS, MAX_MANIFEST = 8192, 4 << 20
 MOST_CANARIES = 200
+MOST_ANSWERS = 1024  # values for each reference input
 PURPOSE = b"\0release\0"  # no device's name starts so, which keeps these signatures apart from those of messages
 SIGNATURE = 64  # bytes
 
@@ -45,6 +47,12 @@ class Reference(Struct, frozen=True):
 
         tiles = np.frombuffer(self.tiles, "<f4").reshape(self.count, shape[0], -1)
         return np.ascontiguousarray(tiles[:, :, np.arange(prod(shape[1:])) % tiles.shape[2]]).reshape(-1, *shape)
+
+    @staticmethod
+    def sampled(outputs: "NDArray[np.float32]") -> "NDArray[np.float32]":
+        """What `answers` holds of a model's first output: for each input, values evenly spread over it."""
+        flat = outputs.reshape(len(outputs), -1)
+        return flat[:, :: -(-flat.shape[1] // MOST_ANSWERS)]
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -117,7 +125,7 @@ class Evidence(Struct, frozen=True, array_like=True):
     samples: Number
     gap: Gap
     balanced: Gap | None = None  # with each class counting the same
-    regression: bool = False
+    task: TaskName = "classification"
     trained: bool = False  # the board had too few samples that were not trained on
     milliseconds: Amount = 0.0  # for one sample
     milliseconds_before: Amount = 0.0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fedge_core.job import Data
 from fedge_core.release import Bounds, Evidence, Gap
+from fedge_core.tasks import TASKS
 
 # Standard errors. A fleet has many more boards than canaries, and so more chances of a false alarm.
 CANARY, FLEET, CONFIDENT = 2.33, 3.09, 1.28  # one-sided: 1%, 0.1% and 10%
@@ -87,18 +88,19 @@ def pooled(found: Sequence[Evidence]) -> Evidence:
         sum(share * gap.old for share, gap in shares),
         sqrt(sum((share * gap.noise) ** 2 for share, gap in shares)),
     )
-    return Evidence(found[0].kind, samples, gap, None, found[0].regression, any(each.trained for each in found))
+    return Evidence(found[0].kind, samples, gap, None, found[0].task, any(each.trained for each in found))
 
 
 def described(evidence: Evidence) -> str:
     gap, samples = evidence.gap, f"{evidence.samples:,} samples" + " that it trained on" * evidence.trained
+    measure = TASKS[evidence.task].measure
     if evidence.kind == "shadow":
-        differs = f"differs by {gap.new:.2f} deviations" if evidence.regression else f"disagrees on {gap.new:.1%}"
+        differs = f"disagrees on {gap.new:.1%}" if measure else f"differs by {gap.new:.2f} deviations"
         return f"in shadow it {differs}, over {samples}"
     by = " by chance" * (evidence.kind == "chance")
-    if evidence.regression:
+    if not measure:
         return f"error {gap.new:.3f} deviations against {gap.old:.3f}{by} on {samples}"
-    return f"accuracy {1 - gap.new:.1%} against {1 - gap.old:.1%}{by} on {samples}"
+    return f"{measure} {1 - gap.new:.1%} against {1 - gap.old:.1%}{by} on {samples}"
 
 
 def _stride(spec: Data) -> int:

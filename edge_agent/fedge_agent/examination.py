@@ -53,7 +53,7 @@ def _checked(held: Held, shelf: Shelf, threads: int) -> scoring.Predictor:
     assemble(shelf, manifest)
     check_release(model := shelved(shelf, manifest.model))
     predictor, reference = scoring.Predictor(model, manifest, held.unseen, threads), manifest.reference
-    answers = predictor(reference.inputs(manifest.data.sample_shape))
+    answers = reference.sampled(next(iter(predictor(reference.inputs(manifest.data.sample_shape)).values())))
     expected = np.frombuffer(reference.answers, "<f4").reshape(reference.count, -1)
     if answers.shape != expected.shape:
         raise FedgeError("its answers to the reference inputs have the wrong shape")

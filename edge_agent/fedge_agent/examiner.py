@@ -22,6 +22,7 @@ from fedge_core import verdict
 from fedge_core.messages import MAX_TEXT
 from fedge_core.plan import MIN_SAMPLES
 from fedge_core.release import Bounds, Evidence, Gap, Report
+from fedge_core.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -147,13 +148,13 @@ def judged(shadow: Shadow, exam: Examine, bounds: Bounds, unscored: Report) -> R
         lack = f"fewer than {MIN_SAMPLES} live samples could be compared" if exam.serving else "it serves no release"
         return replace(unscored, reason=f"{unscored.reason}; and {lack}"[:MAX_TEXT])
     independent = count / verdict.overlap_of(manifest.data)
-    if manifest.data.classes:
-        gap, share = shadow.disagreed / count, (shadow.disagreed + 0.5) / (count + 1)
+    if TASKS[manifest.data.task].measure:
+        gap, share = shadow.gap, (shadow.gap * count + 0.5) / (count + 1)
         noise = sqrt(share * (1 - share) / independent)
     else:
         gap = min(shadow.gap / (manifest.spread or 1.0), 1e30)
         noise = gap / sqrt(independent)  # as if gaps varied by their own mean
     times = shadow.latency_ms, shadow.latency_before_ms
-    found = Evidence("shadow", count, Gap(gap, 0.0, noise), None, not manifest.data.classes, False, *times)
+    found = Evidence("shadow", count, Gap(gap, 0.0, noise), None, manifest.data.task, False, *times)
     harm = verdict.harm(found, bounds, verdict.CANARY) or verdict.lag(found, manifest.data)
     return Report(unscored.serial, "worse" if harm else "sound", harm, (found,))

@@ -11,11 +11,12 @@ from fedge_agent.camera.url import Camera
 from fedge_agent.data.files import unlabelled
 from fedge_agent.data.own import Reader
 from fedge_agent.origins import is_live, shown
+from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.capture import SerialSensor
 from fedge_agent.sensing.clock import uptime
 from fedge_agent.sensing.settings import is_serial
-from fedge_agent.serving.answers import Prediction, Unknown, given_out, predictions
+from fedge_agent.serving.answers import Unknown, given_out, predictions
 from fedge_agent.serving.cutting import Inputs, cutter_for
 from fedge_agent.serving.model import Model
 from fedge_core.errors import FedgeError
@@ -32,7 +33,7 @@ def predict(path: Path, data: Path | str | Reader, unknown: Unknown, device: str
     if isinstance(data, str) and is_live(data):
         name = shown(data)
         for (rows, x), arrived in live_inputs(data, model.spec):
-            for prediction in given_out(predictions(model.spec, name, rows, model.run(x)), unknown):
+            for prediction in given_out(model.spec, predictions(model.spec, name, rows, model.run(x)), unknown):
                 prediction.time = arrived
                 yield prediction
         return
@@ -41,7 +42,7 @@ def predict(path: Path, data: Path | str | Reader, unknown: Unknown, device: str
     for file, samples in unlabelled(Path(data), model.spec, data if isinstance(data, Reader) else None):
         for start in range(0, len(samples), size):
             x, rows = samples.take(np.arange(start, min(start + size, len(samples))))
-            yield from given_out(predictions(model.spec, file, rows, model.run(x)), unknown)
+            yield from given_out(model.spec, predictions(model.spec, file, rows, model.run(x)), unknown)
 
 
 def live_inputs(origin: str, spec: Data) -> Iterator[tuple[Inputs, float]]:

@@ -6,22 +6,22 @@ from time import monotonic, perf_counter
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Floats, Samples, Targets
 from fedge_agent.origins import Source
+from fedge_agent.prediction import Errors
+from fedge_agent.tasks import Outputs, answers_for
 from fedge_core.errors import DataError, FedgeError
 from fedge_core.job import Data
 from fedge_core.plan import MIN_SAMPLES
 from fedge_core.release import Evidence, Gap, Manifest
 from fedge_core.runtime import open_session
+from fedge_core.tasks import TASKS
 from fedge_core.verdict import overlap_of, same_input
 
 MOST_SAMPLES = 2000
 SECONDS, ENOUGH = 30.0, 200  # a slow board stops after so long, once it has scored so many samples
 LARGEST = 1e30
-
-Errors = NDArray[np.float64]
 
 
 class NoEvidence(Exception):
@@ -32,17 +32,18 @@ class Predictor:
     def __init__(self, model: bytes, manifest: Manifest, unseen: bool, threads: int) -> None:
         self.manifest, self.spec, self.unseen = manifest, manifest.data, unseen
         self._session = open_session(model, threads)
-        self._input, self._outputs = self._session.get_inputs()[0].name, [self._session.get_outputs()[0].name]
+        self.task, self._input = answers_for(self.spec), self._session.get_inputs()[0].name
         self._seconds: list[float] = []
 
-    def __call__(self, x: Floats) -> Floats:
-        """One sample at a time, as it is served."""
-        answers = []
+    def __call__(self, x: Floats) -> Outputs:
+        """The task's outputs, one sample at a time, as it is served."""
+        names, answers = TASKS[self.spec.task].answers, []
         for sample in x:
             began = perf_counter()
-            answers.append(self._session.run(self._outputs, {self._input: sample[None]})[0][0])
+            answers.append(self._session.run(None, {self._input: sample[None]})[: len(names)])
             self._seconds.append(perf_counter() - began)
-        return np.array(answers, np.float32)
+        whole = (np.concatenate(parts, dtype=np.float32) for parts in zip(*answers, strict=True))
+        return dict(zip(names, whole, strict=True))
 
     @property
     def milliseconds(self) -> float:
@@ -51,21 +52,19 @@ class Predictor:
 
 @dataclass(frozen=True)
 class _Marks:
-    """A model's answers and their truths: classes by their names, or numbers."""
+    """A model's answers and their truths, in the task's own terms."""
 
+    spec: Data
     answers: Targets
     truths: Targets
     overlap: float  # how many samples go to an independent one
 
-    def errors(self, answers: Targets | None = None) -> Errors:
-        answers = self.answers if answers is None else answers
-        return np.asarray(
-            np.abs(answers - self.truths) if self.truths.dtype.kind == "f" else answers != self.truths, np.float64
-        )
+    def errors(self) -> Errors:
+        return answers_for(self.spec).errors(self.answers, self.truths)
 
 
 def evidence(new: Predictor, old: Predictor | None, source: Source) -> Evidence:
-    rival = old if old and _same_question(new.spec, old.spec) else None
+    rival = old if old and old.spec.task == new.spec.task and new.task.rivals(old.spec) else None
     paired = bool(rival and same_input(new.spec, rival.spec))
     both = [new, rival] if rival else [new]
     try:
@@ -83,22 +82,12 @@ def evidence(new: Predictor, old: Predictor | None, source: Source) -> Evidence:
 
     times = new.milliseconds, rival.milliseconds if rival else 0.0
     # The served release is not blamed for a class that it never knew, so a new class cannot hide a loss on the old.
-    shared = [_within(marks, new.spec, rival.spec) for marks in (ours, *theirs)] if rival and theirs else []
+    shared = [_within(marks, new, rival) for marks in (ours, *theirs)] if rival and theirs else []
     if shared and min(len(marks.truths) for marks in shared) >= MIN_SAMPLES:
         gaps = _gaps(shared[0], shared[1], paired)
-        return Evidence("served", len(shared[0].truths), *gaps, not new.spec.classes, trained, *times)
-    gap = _gap(ours.errors(), _by_chance(ours, len(new.spec.classes)), ours, None)
-    return Evidence("chance", len(ours.truths), gap, None, not new.spec.classes, trained, *times)
-
-
-def _same_question(one: Data, other: Data) -> bool:
-    if one.classes:
-        return bool(set(_names(one)) & set(_names(other)))
-    return not other.classes and one.label == other.label
-
-
-def _names(spec: Data) -> list[str]:
-    return [name.strip().casefold() for name in spec.class_names]
+        return Evidence("served", len(shared[0].truths), *gaps, new.spec.task, trained, *times)
+    gap = _gap(ours.errors(), new.task.by_chance(ours.answers, ours.truths), ours, None)
+    return Evidence("chance", len(ours.truths), gap, None, new.spec.task, trained, *times)
 
 
 def _loads(source: Source, predictor: Predictor) -> bool:
@@ -127,36 +116,24 @@ def _marked(samples: Samples, models: list[Predictor]) -> list[_Marks]:
         x, y = samples.take(order[at : at + 4])
         labels.append(y)
         for model, answers in zip(models, found, strict=True):
-            answers.append(_decided(model(x), model.spec, strict=model is models[0]))
+            answers.append(_decided(model, x, strict=model is models[0]))
         if at >= ENOUGH and monotonic() > end:
             break
-    spec, truths = models[0].spec, np.concatenate(labels)
+    spec, truths = models[0].spec, models[0].task.truths(np.concatenate(labels))
     overlap = 1 + (overlap_of(spec) - 1) * len(truths) / len(samples)
-    truths = np.array(_names(spec))[truths] if spec.classes else truths.astype(np.float64)
-    return [_Marks(np.concatenate(answers), truths, overlap) for answers in found]
+    return [_Marks(spec, np.concatenate(answers), truths, overlap) for answers in found]
 
 
-def _decided(outputs: Floats, spec: Data, *, strict: bool) -> Targets:
-    if strict and not np.isfinite(outputs).all():
+def _decided(model: Predictor, x: Floats, *, strict: bool) -> Targets:
+    outputs = model(x)
+    if strict and not all(np.isfinite(each).all() for each in outputs.values()):
         raise FedgeError("its answers on this board's data are not all finite")
-    return np.array(_names(spec))[outputs.argmax(1)] if spec.classes else np.nan_to_num(outputs[:, 0], nan=LARGEST)
+    return model.task.decided(outputs)
 
 
-def _within(marks: _Marks, one: Data, other: Data) -> _Marks:
-    if not one.classes:
-        return marks
-    known = np.isin(marks.truths, [*set(_names(one)) & set(_names(other))])
-    return _Marks(marks.answers[known], marks.truths[known], marks.overlap)
-
-
-def _by_chance(marks: _Marks, classes: int) -> Errors:
-    """The errors of the same answers, given to other samples. So always naming the commonest class gains nothing."""
-    if not classes:
-        random = np.random.default_rng(0)
-        return np.asarray(np.mean([marks.errors(random.permutation(marks.answers)) for _ in range(20)], axis=0))
-    names, which = np.unique(marks.truths, return_inverse=True)
-    shares = np.array([np.mean(marks.answers == name) for name in names] if len(names) > 1 else [1 / classes])
-    return np.asarray(1 - shares[which])
+def _within(marks: _Marks, new: Predictor, rival: Predictor) -> _Marks:
+    known = new.task.shared(rival.spec, marks.truths)
+    return _Marks(marks.spec, marks.answers[known], marks.truths[known], marks.overlap)
 
 
 def _gaps(ours: _Marks, theirs: _Marks, paired: bool) -> tuple[Gap, Gap | None]:
@@ -164,9 +141,9 @@ def _gaps(ours: _Marks, theirs: _Marks, paired: bool) -> tuple[Gap, Gap | None]:
     if not paired:
         one, other = _gap(new, 0 * new, ours, None), _gap(old, 0 * old, theirs, None, unit_of=ours)
         return replace(one, old=other.new, noise=hypot(one.noise, other.noise)), None
-    if ours.truths.dtype.kind == "f":
+    if (strata := answers_for(ours.spec).strata(ours.truths)) is None:
         return _gap(new, old, ours, None), None
-    _, which, counts = np.unique(ours.truths, return_inverse=True, return_counts=True)
+    _, which, counts = np.unique(strata, return_inverse=True, return_counts=True)
     weights = (counts >= MIN_SAMPLES)[which] / counts[which]  # a smaller class would show through
     return _gap(new, old, ours, None), _gap(new, old, ours, weights) if weights.any() else None
 
@@ -174,7 +151,7 @@ def _gaps(ours: _Marks, theirs: _Marks, paired: bool) -> tuple[Gap, Gap | None]:
 def _gap(new: Errors, old: Errors, marks: _Marks, weights: Errors | None, unit_of: _Marks | None = None) -> Gap:
     weights = np.ones(len(new)) if weights is None else weights
     weights, floor, unit = weights / weights.sum(), 0.0, 1.0
-    if marks.truths.dtype.kind == "f":
+    if not TASKS[marks.spec.task].measure:
         truths = (unit_of or marks).truths
         # A board whose target hardly moves goes by the error that it is used to.
         unit = max(float(truths.std()), float(np.median(old)) if not unit_of else 0.0) or 1.0

@@ -8,7 +8,8 @@ from copy import deepcopy
 from math import log
 
 import numpy as np
-from onnx import TensorProto
+import onnx
+from onnx import TensorProto, ValueInfoProto
 
 from fedge_core.graph_check import check_graph
 from fedge_core.plan import OUTPUT
@@ -22,9 +23,10 @@ from fedge_export.template import X
 
 CHOSEN = "given/chosen"  # for each layer, whether it is in int8
 COUNTS = "local/int8/counts"  # each point's histogram
-# Of the samples: their number, the float model's errors, the int8 model's, and how far the two answers are apart.
-# A classifier's error is a wrong answer, and a regression's an absolute difference.
+# The samples' number and how far the two models' answers are apart; then the float model's marks, and the int8 one's.
 ERRORS = "local/int8/errors"
+EXACT, ROUNDED = "local/int8/exact/", "local/int8/rounded/"  # and an output's number, for the graph that judges them
+GAP = "local/int8/gap"  # which that gives beside `ERRORS`: the batch's squared differences
 TURN = "local/int8/turn"  # 0 to score `CHOSEN`, and else the one layer to have in int8, counted from 1
 GAPS = "local/int8/gaps"  # for each layer, the squared differences that it alone makes to the outputs
 
@@ -32,7 +34,6 @@ GAPS = "local/int8/gaps"  # for each layer, the squared differences that it alon
 def tensors(anatomy: Anatomy) -> Tensors:
     return {
         COUNTS: np.zeros((len(anatomy.points), 2, BINS), np.int64),
-        ERRORS: np.zeros(4, np.float64),
         TURN: np.zeros((), np.int64),
         GAPS: np.zeros(len(anatomy.layers), np.float64),
     }
@@ -61,8 +62,8 @@ def counting(anatomy: Anatomy, batch: int) -> bytes:
     return _finished(sketch, anatomy, {COUNTS: counts}, batch)
 
 
-def comparing(anatomy: Anatomy, batch: int, classifies: bool) -> bytes:
-    """Runs the model in float32 and in int8 on the same samples."""
+def comparing(anatomy: Anatomy, batch: int, judge: bytes) -> bytes:
+    """Runs the model in float32 and in int8 on the same samples. `judge` is a graph that rewrites `ERRORS`."""
     sketch, graph, own, layers = _begun(anatomy), anatomy.template.graph, tensors(anatomy), len(anatomy.layers)
     turn, chosen = sketch.given(TURN, own[TURN]), sketch.given(CHOSEN, np.zeros(layers, bool))
     alone = sketch("Equal", turn, np.arange(1, layers + 1))
@@ -73,26 +74,14 @@ def comparing(anatomy: Anatomy, batch: int, classifies: bool) -> bytes:
         if node.output[0] in anatomy.varying:
             rewrite.add(node, [name and sketch.fresh() for name in node.output])
 
-    exact, rounded = graph.output[0].name, rewrite.now[graph.output[0].name]
-    mask, y = _mask(sketch, batch), sketch.given("batch/y", np.zeros(batch, np.int64 if classifies else np.float32))
-
-    def total(each: str) -> str:
-        return sketch("Cast", sketch("ReduceSum", sketch("Mul", each, mask)), to=TensorProto.DOUBLE)
-
-    def apart(one: str, other: str) -> str:
-        if classifies:
-            return total(sketch("Cast", sketch("Not", sketch("Equal", one, other)), to=TensorProto.FLOAT))
-        return total(sketch("Abs", sketch("Sub", one, other)))
-
-    a, b = (
-        sketch("ArgMax", out, axis=1, keepdims=0) if classifies else sketch("Reshape", out, [-1])
-        for out in (exact, rounded)
-    )
-    errors = sketch("Concat", total(mask), apart(a, y), apart(b, y), apart(a, b), axis=0)
-    gap = total(sketch("ReduceSum", sketch("Pow", sketch("Sub", exact, rounded), 2.0), [1], keepdims=0))
-    sums = {ERRORS: errors, GAPS: sketch("Mul", gap, sketch("Cast", alone, to=TensorProto.DOUBLE))}
-    added = {name: sketch("Add", sketch.given(name, own[name]), value) for name, value in sums.items()}
-    return _finished(sketch, anatomy, added, batch)
+    judging = onnx.load_from_string(judge)
+    answers = {f"{EXACT}{at}": out.name for at, out in enumerate(graph.output)}
+    answers |= {f"{ROUNDED}{at}": rewrite.now.get(out.name, out.name) for at, out in enumerate(graph.output)}
+    judged, ends = sketch.inline(judging, answers), {end.name: end for end in judging.graph.output}
+    gaps = sketch("Mul", judged[OUTPUT + GAP], sketch("Cast", alone, to=TensorProto.DOUBLE))
+    sketch("Identity", judged[OUTPUT + ERRORS], out=OUTPUT + ERRORS)
+    gaps = sketch("Add", sketch.given(GAPS, own[GAPS]), gaps)
+    return _finished(sketch, anatomy, {GAPS: gaps}, batch, ends[OUTPUT + ERRORS])
 
 
 def turning(anatomy: Anatomy) -> bytes:
@@ -114,11 +103,11 @@ def _mask(sketch: Sketch, batch: int) -> str:
     return sketch.given("batch/mask", np.ones(batch, np.float32))
 
 
-def _finished(sketch: Sketch, anatomy: Anatomy, writes: Mapping[str, str], batch: int) -> bytes:
+def _finished(sketch: Sketch, anatomy: Anatomy, writes: Mapping[str, str], batch: int, *more: ValueInfoProto) -> bytes:
     """With short names, since every device fetches it."""
     own = tensors(anatomy)
     outputs = [declared(sketch("Identity", value, out=OUTPUT + name), own[name]) for name, value in writes.items()]
-    model, fresh = with_batch(sketch.model(outputs), batch), short_names()
+    model, fresh = with_batch(sketch.model([*outputs, *more]), batch), short_names()
     graph = model.graph
     names = {"": ""} | {value.name: value.name for value in (*graph.input, *graph.output)}
     for tensor in graph.initializer:

@@ -53,6 +53,18 @@ class Sketch:
         new.CopyFrom(node)
         new.input[:], new.output[:] = inputs or node.input, outputs or node.output
 
+    def inline(self, model: ModelProto, fed: Mapping[str, str]) -> dict[str, str]:
+        """Adds a whole model, whose inputs are ours but for those that are `fed`. Gives its values' new names."""
+        graph = onnx.version_converter.convert_version(model, OPSET).graph
+        self.inputs |= {value.name: value for value in graph.input if value.name not in fed}
+        names = {"": "", **{value.name: value.name for value in graph.input}, **fed}
+        for tensor in graph.initializer:
+            self.settle({names.setdefault(tensor.name, self.fresh()): numpy_helper.to_array(tensor)})
+        for node in graph.node:
+            made = [names.setdefault(name, self.fresh()) for name in node.output]
+            self.copy(node, [names[name] for name in node.input], made)
+        return names
+
     def model(self, outputs: Iterable[ValueInfoProto]) -> ModelProto:
         """With only what these outputs need."""
         outputs, nodes = list(outputs), list[NodeProto]()

@@ -56,7 +56,7 @@ class Network:
                 values[name] = torch.ones_like(value)  # a counter
         with torch.no_grad(), seeded(0):
             scores, _ = self(values, _made_up((2, *self.shape), len(values), -2, 2), train=False)
-        return tuple(scores[:, :4].flatten().tolist())
+        return tuple(scores.flatten(1)[:, :4].flatten().tolist())
 
     def require(self, behaviour: tuple[float, ...]) -> None:
         if not _same(self.behaviour(), behaviour):
@@ -102,10 +102,10 @@ class Network:
             scores = self.module(probe)
         for hook in hooks:
             hook.remove()
-        if not isinstance(scores, Tensor) or scores.shape != (len(probe), self.task.outputs):
+        if not isinstance(scores, Tensor) or scores.shape != (len(probe), *self.task.shape):
             found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
             raise JobError(
-                f"the model must return {self.task.wanted}, shape [batch, {self.task.outputs}], "
+                f"the model must return {self.task.wanted}, shape [batch, {', '.join(map(str, self.task.shape))}], "
                 f"but for a batch of {len(probe)} it returns {found}"
             )
         return next((linear[layer] for layer, output in outputs.items() if output is scores), None)

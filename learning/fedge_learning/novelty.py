@@ -56,7 +56,7 @@ class Gauge:
         places += [min(features, FEATURES) + at % CHANNELS for at in range(self._channels)]
         places += [max(places) + 1] * bool(self._channels)
         self._places, self.size = places, max(places) + 1
-        self.classes = min(network.task.outputs, CLASSES)
+        self.classes = min(network.task.group_count, CLASSES)
 
     def placeholders(self) -> dict[str, Tensor]:
         return {WHITENING: torch.eye(self.size), CENTRES: torch.zeros(self.classes + 1, self.size)}
@@ -69,6 +69,7 @@ class Gauge:
 
     def sketch(self, tensors: Named, x: Tensor, features: Tensor, matrix: Tensor) -> Tensor:
         """The sketches times a matrix, in as few operators as can be: a small model's time goes into starting them."""
+        features = features.flatten(2).mean(2) if features.ndim > 2 else features
         if self._channels and x.ndim == 2:
             numbers, missing = (
                 Front.__call__(self._front, tensors, x)[:, : self._channels],

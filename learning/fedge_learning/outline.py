@@ -28,7 +28,7 @@ def device(network: Network, data: Data, over: Split) -> Routine:
         return Routine()
     task, inputs, signal = network.task, data.sample_shape[0], (data.window or 0) > 2
     # How much a signal moves depends on its class, so signals are compared class by class.
-    groups = task.outputs if data.window else 1
+    groups = task.group_count if data.window else 1
 
     def outline(tensors: Named) -> dict[str, Tensor]:
         x, y, mask = tensors["batch/x"], tensors["batch/y"], tensors["batch/mask"][:, None]

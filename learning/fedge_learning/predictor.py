@@ -15,7 +15,7 @@ class Predictor(nn.Module):
         self.module = network.with_values(tensors)
         self._front, self._task, self._head = network.front, network.task, network.head
         self._gauge = Gauge(network) if WHITENING in tensors else None
-        self.outputs = [network.task.answer_name, *[NOVELTY] * bool(self._gauge)]
+        self.outputs = [*network.task.names, *[NOVELTY] * bool(self._gauge)]
         held = [name for name in tensors if name.startswith((INPUT, WHITENING, CENTRES))]
         self._held = {f"held{number}": name for number, name in enumerate(held)}
         for buffer, name in self._held.items():
@@ -26,9 +26,9 @@ class Predictor(nn.Module):
         known = {id(value): MODEL + name for name, value in own.items() if MODEL + name in tensors}
         self.names = self._held | {f"module.{name}": known[id(v)] for name, v in own.items() if id(v) in known}
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         held = {name: getattr(self, buffer) for buffer, name in self._held.items()}
         with watching_head(self.module, self._head if self._gauge else None) as seen:
             scores = self.module(self._front(held, x))
-        answer = self._task.answer(held, scores)
-        return (answer, self._gauge(held, x, seen[-1] if seen else scores)) if self._gauge else answer
+        answers = self._task.answers(held, scores)
+        return (*answers, self._gauge(held, x, seen[-1] if seen else scores)) if self._gauge else answers

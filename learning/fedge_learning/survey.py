@@ -33,14 +33,14 @@ def no_bounds(data: Data) -> dict[str, Tensor]:
 def device(network: Network, data: Data) -> Routine:
     front, task, inputs = network.front, network.task, data.sample_shape[0]
     channels = inputs + (data.task == "regression")
-    shapes = {MOMENTS: (3, channels), PRESENT: (channels,), SAMPLES: (task.outputs,)}
+    shapes = {MOMENTS: (3, channels), PRESENT: (channels,), SAMPLES: (task.group_count,)}
     if isinstance(front, Table) and front.sizes:
         shapes[CATEGORIES] = (sum(front.sizes),)
     sums = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
     def survey(tensors: Named) -> dict[str, Tensor]:
         x, y, mask = tensors["batch/x"], tensors["batch/y"], tensors["batch/mask"][:, None].double()
-        parts = [x.reshape(len(mask), inputs, -1), y[:, None, None]][: 1 + channels - inputs]
+        parts = [x.reshape(len(mask), inputs, -1), *([y[:, None, None]] if channels > inputs else [])]
         bounds = zip(tensors[CENTRE].split(inputs), tensors[TIGHTNESS].split(inputs), strict=True)
         terms = torch.cat([_terms(part, *bound) for part, bound in zip(parts, bounds, strict=True)], 2) * mask
         found = {MOMENTS: terms[:3].sum(1), PRESENT: terms[3].sum(0), SAMPLES: (task.groups(y).double() * mask).sum(0)}

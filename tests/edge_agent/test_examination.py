@@ -138,8 +138,8 @@ def test_a_release_with_another_signature_or_a_wrong_part_is_refused(signer, par
 @pytest.mark.parametrize(
     ("shadow", "expected", "passes"),
     [
-        (Shadow(100, 4, latency_ms=3, latency_before_ms=1), "sound", True),
-        (Shadow(100, 40), "worse", False),
+        (Shadow(100, 0.04, latency_ms=3, latency_before_ms=1), "sound", True),
+        (Shadow(100, 0.4), "worse", False),
         (Shadow(100, 0, latency_ms=30, latency_before_ms=10), "worse", False),
         (Shadow(100, 0, failure="it hung"), "failed", False),
         (Shadow(9, 0), "sound", False),

@@ -15,6 +15,7 @@ from fedge_agent.onnx_engine import Graph
 from fedge_core.errors import CompileError
 from fedge_export import int8, probes, ranges
 from fedge_export.anatomy import Anatomy
+from fedge_export.compiler import compile_function
 from fedge_export.half import in_float16
 from fedge_export.inference import HALF_TOLERANCE, Reference, finished, for_one_batch, runner
 from fedge_export.sketch import folded
@@ -117,7 +118,14 @@ def test_each_precision_is_near_torch_at_any_batch_size_and_at_a_fixed_one(reque
 def test_devices_play_out_the_roundings_of_the_file(residual):
     layers = [layer.name for layer in residual.anatomy.layers.values()]
     assert layers == ["stem.0", "body.0", "body.2", "head.1", "head.4"]
-    graph, [exact] = probes.comparing(residual.anatomy, 1, classifies=True), residual.reference.outputs(17)
+    [exact], ends = residual.reference.outputs(17), (probes.EXACT + "0", probes.ROUNDED + "0")
+
+    def judge(tensors):
+        gap = (tensors[ends[0]] - tensors[ends[1]]).square().sum(1).double()
+        return {probes.ERRORS: gap + 1, probes.GAP: gap}
+
+    judging = compile_function(judge, dict(zip(ends, torch.tensor(exact[:2, None]), strict=True)))
+    graph = probes.comparing(residual.anatomy, 1, judging)
     for number, name in enumerate(layers):
         [found] = runner(residual.int8(*set(layers) - {name})[0])(residual.x)
         given = {probes.TURN: np.array(number + 1), probes.CHOSEN: np.ones(5, bool)}

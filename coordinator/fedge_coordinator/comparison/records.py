@@ -8,9 +8,9 @@ from msgspec import Struct, field, json
 
 from fedge_coordinator.records import Confusion
 from fedge_core.job import Job
+from fedge_core.tasks import METRICS
 
 ALONE, POOLED = BASELINES = "alone", "pooled"
-METRICS = {"classification": ("accuracy", "macro_f1"), "regression": ("mae", "rmse")}
 
 Settings = dict[str, Any]  # by job key
 
@@ -133,7 +133,7 @@ Follower = Callable[[Progress], None]
 
 def error(metric: str, score: float) -> float:
     """Less is better, and none is perfect."""
-    return 1 - score if metric in METRICS["classification"] else score
+    return METRICS[metric].error(score)
 
 
 def describe(settings: Settings) -> str:

@@ -19,7 +19,6 @@ from fedge_coordinator.comparison.ground import Ground
 from fedge_coordinator.comparison.journal import Journal
 from fedge_coordinator.comparison.records import (
     BASELINES,
-    METRICS,
     Comparison,
     Design,
     Follower,
@@ -31,6 +30,7 @@ from fedge_coordinator.comparison.records import (
 from fedge_core.disk import try_lock, write_atomically
 from fedge_core.errors import FedgeError, JobError, listed, nearest
 from fedge_core.job import Job
+from fedge_core.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def _check(job: Job, design: Design) -> None:
             raise FedgeError(f"--{name.replace('_', '-')} must be from 1 to {most:,}, and not {value}")
     if job.seed + design.seeds > 2**63:
         raise JobError("seed is too large to count on from")
-    if design.metric not in (known := METRICS[job.data.task]):
+    if design.metric not in (known := TASKS[job.data.task].metrics):
         raise FedgeError(f'--metric: {job.data.task} has no "{design.metric}"; {nearest(design.metric, known)}')
     for name in design.baselines:
         if name not in BASELINES:

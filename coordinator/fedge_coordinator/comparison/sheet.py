@@ -5,24 +5,25 @@ from pathlib import Path
 
 from msgspec import json
 
-from fedge_coordinator.comparison.records import METRICS, Row, error
+from fedge_coordinator.comparison.records import Row, error
 from fedge_coordinator.sheets import as_csv
 from fedge_core.disk import write_atomically
+from fedge_core.tasks import TASKS, TaskName
 
 CSV, JSON, PLOT, CONFUSION_PLOT = "compare.csv", "compare.json", "compare.png", "confusion.png"
 WORK, LOCK = "compare", "compare.lock"  # the folder of what is kept for resuming, and a file in it
 
 
-def save(folder: Path, task: str, metric: str, rows: Sequence[Row]) -> None:
+def save(folder: Path, task: TaskName, metric: str, rows: Sequence[Row]) -> None:
     """The other files would be of an earlier comparison. The byte-order mark tells Excel that the table is UTF-8."""
     for name in JSON, PLOT, CONFUSION_PLOT:
         (folder / name).unlink(missing_ok=True)
     write_atomically(folder / CSV, _as_text(rows, task, metric).encode("utf-8-sig"), durable=False, private=False)
 
 
-def _as_text(rows: Sequence[Row], task: str, metric: str) -> str:
+def _as_text(rows: Sequence[Row], task: TaskName, metric: str) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row.settings))
-    metrics = (*METRICS[task], "loss")
+    metrics = (*TASKS[task].metrics, "loss")
     costs = "parameters", "bytes_up", "bytes_down", "seconds", "wall_seconds", "model_sha256"
     header = (
         *("trial", "method", "fold", "device", "seed", *keys, "chosen", "state", "reason"),

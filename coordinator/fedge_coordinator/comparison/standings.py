@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from fedge_coordinator.comparison.folds import Folds
 from fedge_coordinator.comparison.records import (
     BASELINES,
-    METRICS,
     Comparison,
     Design,
     Difference,
@@ -20,6 +19,7 @@ from fedge_coordinator.comparison.records import (
 )
 from fedge_core.errors import listed
 from fedge_core.job import Job
+from fedge_core.tasks import TASKS, TaskName
 
 REFERENCE = "fedavg"
 CONFIDENCE = 0.95
@@ -65,7 +65,7 @@ def _table(rows: Sequence[Row], metric: str, seeds: Sequence[int]) -> Table:
     return {domain: np.array([own.get(seed, fmean(own.values())) for seed in seeds]) for domain, own in means.items()}
 
 
-def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, task: str) -> Standing:
+def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, task: TaskName) -> Standing:
     domains = {domain: float(scores.mean()) for domain, scores in table.items()}
     worst = max(domains, key=lambda domain: error(metric, domains[domain]))
     sizes, confusion = dict[str, int](), Counter[tuple[int, int]]()
@@ -84,7 +84,7 @@ def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, 
         weighted=float(np.average(list(domains.values()), weights=[sizes[domain] for domain in domains])),
         worst=domains[worst],
         worst_domain=worst,
-        metrics={name: float(np.mean(list(_table(rows, name, seeds).values()))) for name in METRICS[task]},
+        metrics={name: float(np.mean(list(_table(rows, name, seeds).values()))) for name in TASKS[task].metrics},
         confusion=[(*cell, count) for cell, count in sorted(confusion.items())],
         difference=_difference(table, reference, metric),
         trials=len(rows),

@@ -9,6 +9,7 @@ from msgspec import Meta, field
 
 from fedge_core.errors import nearest
 from fedge_core.job.section import Count, Positive, Section, Text
+from fedge_core.tasks import TASKS, TaskName
 
 MAX_SAMPLE_VALUES = 2**24
 UNLABELLED = -1  # in place of a class
@@ -27,7 +28,7 @@ KEYS = {
 
 class Data(Section, frozen=True, kw_only=True):
     kind: Literal["timeseries", "table", "images", "arrays"] = "timeseries"
-    task: Literal["classification", "regression"] = "classification"
+    task: TaskName = "classification"
     classes: Annotated[tuple[Text | int, ...], Meta(max_length=1000)] = ()
     label: Text = "label"
     label_from: Literal["column", "folder"] = "column"  # WAV files and images have only their folder
@@ -74,15 +75,18 @@ class Data(Section, frozen=True, kw_only=True):
             raise ValueError("data.shape must be [3, height, width] for colour images, or [1, height, width] for grey")
 
     def _check_labels(self) -> None:
-        if self.task == "regression":
+        task = TASKS[self.task]
+        if self.kind not in task.data:
+            raise ValueError(f'data.task "{self.task}" needs data.kind to be {" or ".join(task.data)}')
+        if not task.classes:
             for key in "classes", "label_values":
                 if getattr(self, key):
-                    raise ValueError(f'data.{key} has no meaning when data.task is "regression"')
+                    raise ValueError(f'data.{key} has no meaning when data.task is "{self.task}"')
             return
         if not self.classes:
             raise ValueError('data.classes is missing; list the classes, or set data.task = "regression"')
-        if len(self.classes) < 2:
-            raise ValueError("data.classes must list at least 2 classes")
+        if len(self.classes) < task.classes:
+            raise ValueError(f"data.classes must list at least {task.classes} classes")
         _distinct(self.class_names, "data.classes")
         for name in self.label_values:
             if name not in self.class_names:

@@ -1,36 +1,21 @@
 """A model's outputs as predictions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from msgspec import DecodeError, Struct, json
-from msgspec.structs import replace
+from msgspec import DecodeError, json
 
-from fedge_agent.data.samples import Floats, Integers
+from fedge_agent.data.samples import Integers
+from fedge_agent.prediction import Prediction
+from fedge_agent.tasks import Outputs, answers_for
 from fedge_core.errors import FedgeError
 from fedge_core.job import Data
-
-UNKNOWN = "unknown"
+from fedge_core.serving import NOVELTY
 
 # What to do about an input unlike the training data: only mark the prediction, or withhold its label or value too.
 Unknown = Literal["mark", "answer"]
-
-
-class Prediction(Struct, omit_defaults=True, gc=False):
-    """A classifier gives `label` and `probabilities`, and a regression `value`."""
-
-    file: Path | str
-    row: int  # where the sample starts: its first data row, or its number in an array, counted from 1
-    label: str | None = None
-    probabilities: dict[str, float] | None = None
-    value: float | None = None
-    unknown: bool | None = None  # None if the model cannot tell
-    novelty: float | None = None  # above 1 it is unknown; so it is, with no novelty, if its outputs are not numbers
-    time: float | None = None  # from a live source: the Unix time at which its last sample had arrived
-    device: str | None = None  # from an agent, as is `release`
-    release: int | None = None
 
 
 encoded = json.Encoder(enc_hook=str).encode
@@ -43,28 +28,28 @@ def spec_of(description: str, name: str) -> Data:
         raise FedgeError(f"{name} describes its input in a way that this fedge cannot read ({error})") from None
 
 
-def predictions(spec: Data, file: Path | str, rows: Integers, outputs: Sequence[Floats]) -> Iterator[Prediction]:
+def predictions(spec: Data, file: Path | str, rows: Integers, outputs: Outputs) -> list[Prediction]:
     """Outputs that are not numbers, as after an overflow, are never passed off as an answer."""
-    classes, answers = spec.class_names, outputs[0]
-    if answers.shape != (len(rows), len(classes) or 1) or any(more.shape != rows.shape for more in outputs[1:]):
-        raise FedgeError(f"the model's output has the shape {list(answers.shape)}, which does not suit its description")
-    sound = np.isfinite(np.abs(answers).max(1)).tolist()
-    novelties = np.nan_to_num(outputs[1], nan=1e9, posinf=1e9).tolist() if outputs[1:] else [None] * len(rows)
-    for row, best, each, novelty, usable in zip(
-        rows.tolist(), answers.argmax(1).tolist(), answers.tolist(), novelties, sound, strict=True
-    ):
-        strange = True if not usable else None if novelty is None else novelty > 1
-        found = Prediction(file, row, unknown=strange, novelty=novelty if usable else None)
-        if classes:
-            found.label = classes[best] if usable else UNKNOWN
-            found.probabilities = dict(zip(classes, each, strict=True)) if usable else None
-        elif usable:
-            found.value = each[0]
-        yield found
+    task, sound = answers_for(spec), np.ones(len(rows), bool)
+    for name, shape in (task.shapes | ({NOVELTY: ()} if NOVELTY in outputs else {})).items():
+        if name not in outputs or outputs[name].shape != (len(rows), *shape):
+            given = f"has the shape {list(outputs[name].shape)}" if name in outputs else "is missing"
+            raise FedgeError(f'the model\'s output "{name}" {given}, which does not suit its description')
+    for name in task.shapes:
+        sound &= np.isfinite(outputs[name]).reshape(len(rows), -1).all(1)
+    found = [Prediction(file, row) for row in rows.tolist()]
+    usable = [each for each, well in zip(found, sound.tolist(), strict=True) if well]
+    outputs = outputs if sound.all() else {name: values[sound] for name, values in outputs.items()}
+    task.fill(usable, outputs)
+    if NOVELTY in outputs:
+        for each, novelty in zip(usable, np.nan_to_num(outputs[NOVELTY], nan=1e9, posinf=1e9).tolist(), strict=True):
+            each.novelty, each.unknown = novelty, novelty > 1
+    for at in np.flatnonzero(~sound).tolist():
+        found[at] = task.withheld(Prediction(file, found[at].row, unknown=True))
+    return found
 
 
-def given_out(found: Iterable[Prediction], unknown: Unknown) -> Iterator[Prediction]:
+def given_out(spec: Data, found: Iterable[Prediction], unknown: Unknown) -> Iterator[Prediction]:
     """This comes last, since a shadow compares what the models really answered."""
-    for each in found:
-        withheld = each.unknown and unknown == "answer"
-        yield replace(each, label=each.label and UNKNOWN, value=None) if withheld else each
+    task = answers_for(spec)
+    return (task.withheld(each) if each.unknown and unknown == "answer" else each for each in found)

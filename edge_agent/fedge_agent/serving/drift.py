@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import exp, log
 
-from fedge_agent.serving.answers import Prediction
+from fedge_agent.prediction import Prediction
 from fedge_core.serving import Drift
 
 FEWEST, SHORTEST = 100, 30.0  # inputs and seconds in a spell

@@ -21,19 +21,24 @@ from fedge_core.errors import FedgeError
 
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 HEADER = struct.Struct("<BI")  # whether all is well, and the length of what follows
-SHAPE = struct.Struct("<9I")  # the number of axes, and their sizes
+SHAPE = struct.Struct("<64s9I")  # an array's name, the number of its axes, and their sizes
+
+Arrays = dict[str, "np.typing.NDArray[np.float32]"]
 
 
-def packed(array: "np.typing.NDArray[np.float32]") -> bytes:
-    return SHAPE.pack(array.ndim, *array.shape, *[0] * (8 - array.ndim)) + array.tobytes()
+def packed(arrays: Arrays) -> bytes:
+    return b"".join(
+        SHAPE.pack(name.encode(), array.ndim, *array.shape, *[0] * (8 - array.ndim)) + array.tobytes()
+        for name, array in arrays.items()
+    )
 
 
-def unpacked(data: bytes) -> "list[np.typing.NDArray[np.float32]]":
-    arrays, at = [], 0
+def unpacked(data: bytes) -> Arrays:
+    arrays, at = Arrays(), 0
     while at < len(data):
-        axes, *sizes = SHAPE.unpack_from(data, at)
+        name, axes, *sizes = SHAPE.unpack_from(data, at)
         array = np.ndarray(sizes[:axes], np.float32, data, at + SHAPE.size)
-        arrays.append(array)
+        arrays[name.rstrip(b"\0").decode(errors="replace")] = array
         at += SHAPE.size + array.nbytes
     return arrays
 
@@ -57,8 +62,8 @@ def main(path: str, memory: str, device: str) -> None:
             model = Model(Path(path), "it", device)
             _send(out, True, model.description.encode())
             while header := sys.stdin.buffer.read(HEADER.size):
-                [x] = unpacked(sys.stdin.buffer.read(HEADER.unpack(header)[1]))
-                _send(out, True, b"".join(map(packed, model.run(x))))
+                x = unpacked(sys.stdin.buffer.read(HEADER.unpack(header)[1]))["x"]
+                _send(out, True, packed(model.run(x)))
         except FedgeError as error:
             _send(out, False, str(error).encode())
         except MemoryError:

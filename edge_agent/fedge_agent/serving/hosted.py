@@ -56,15 +56,16 @@ class Hosted:
             answer = self._exchange(b"", PATIENCE)
             if self._tried is None:
                 self.spec, self._tried = spec_of(answer.decode(), "it"), monotonic()
-                self._exchange(packed(np.zeros((1, *self.spec.sample_shape), np.float32)), PATIENCE, answered=False)
+                trial = np.zeros((1, *self.spec.sample_shape), np.float32)
+                self._exchange(packed({"x": trial}), PATIENCE, answered=False)
                 return self.ready(0.005)
             self._trial = monotonic() - self._tried
         if self._trial is None and monotonic() - self._began > LOADING:
             raise FedgeError(f"it gave no answer in {LOADING:.0f} s from its start")
         return self._trial is not None
 
-    def run(self, x: Floats) -> list[Floats]:
-        return unpacked(self._exchange(packed(x), PATIENCE + SLOWER * (self._trial or 0) * len(x)))
+    def run(self, x: Floats) -> dict[str, Floats]:
+        return unpacked(self._exchange(packed({"x": x}), PATIENCE + SLOWER * (self._trial or 0) * len(x)))
 
     def kill(self) -> None:
         self._process.kill()

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from threading import Condition, Lock, Thread
 from time import monotonic, time
 
+from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.clock import uptime
-from fedge_agent.serving.answers import Prediction, predictions
+from fedge_agent.serving.answers import predictions
 from fedge_agent.serving.cutting import Cutter, Frames, Inputs, cuts_alike
 from fedge_agent.serving.hosted import Hosted, Served
 from fedge_core.errors import DataError, FedgeError
@@ -49,7 +50,7 @@ class Lane:
         self,
         cutter: Cutter,
         setting: Setting,
-        answered: Callable[[list[Prediction], float], None],
+        answered: Callable[[Data, list[Prediction], float], None],
         failed: Callable[[Served, str], None],
     ) -> None:
         self.missed = 0  # inputs
@@ -85,7 +86,7 @@ class Lane:
             self._news.notify()
 
     def beside(
-        self, answered: Callable[[list[Prediction], float], None], failed: Callable[[Served, str], None]
+        self, answered: Callable[[Data, list[Prediction], float], None], failed: Callable[[Served, str], None]
     ) -> "Lane":
         """A second lane, that starts from the same place in the source."""
         with self._cutting, self._news:
@@ -164,7 +165,7 @@ class Lane:
             return False
         (rows, x), setting, began = inputs, self._setting, monotonic()
         try:
-            found = list(predictions(active.spec, setting.source, rows, active.run(x)))
+            found = predictions(active.spec, setting.source, rows, active.run(x))
         except FedgeError as error:
             self._active = None
             self._give_up(active, str(error))
@@ -173,7 +174,7 @@ class Lane:
             prediction.time, prediction.device, prediction.release = arrived, setting.device, active.served.release
         if active.served == self.wanted:
             self._wait, self.trouble = 0.0, ""
-        self._answered(found, monotonic() - began)
+        self._answered(active.spec, found, monotonic() - began)
         return True
 
     def _revived(self) -> bool:

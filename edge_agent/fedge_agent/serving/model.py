@@ -35,8 +35,7 @@ class Model:
         [given] = self._session.get_inputs()
         self._input = given.name
         self.batch = given.shape[0] if isinstance(given.shape[0], int) else None
-        first, *others = (output.name for output in self._session.get_outputs())
-        self._outputs = [first, *(name for name in others if name == "novelty")]
+        self._outputs = [output.name for output in self._session.get_outputs()]
 
     @cached_property
     def spec(self) -> "Data":
@@ -44,8 +43,8 @@ class Model:
 
         return spec_of(self.description, self._name)
 
-    def run(self, x: NDArray[np.float32]) -> list[NDArray[np.float32]]:
-        """The answers for any number of samples; then their novelty, if the file gives that."""
+    def run(self, x: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        """Its outputs for any number of samples."""
         size, found = self.batch or len(x), []
         for start in range(0, len(x), size):
             part = x[start : start + size]
@@ -55,4 +54,5 @@ class Model:
             except Exception:
                 raise FedgeError(f"{self._name} fails on input of shape {list(full.shape)}") from None
             found.append([output[: len(part)] for output in outputs])
-        return [np.concatenate(parts, dtype=np.float32) for parts in zip(*found, strict=True)]
+        whole = (np.concatenate(parts, dtype=np.float32) for parts in zip(*found, strict=True))
+        return dict(zip(self._outputs, whole, strict=True))

@@ -13,11 +13,12 @@ from threading import Lock
 from time import monotonic
 
 from fedge_agent.origins import is_live, shown
+from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.fitting import latest_names, signals
 from fedge_agent.sensing.store import Store
 from fedge_agent.sensing.tap import Tap
-from fedge_agent.serving.answers import Prediction, encoded, given_out
+from fedge_agent.serving.answers import encoded, given_out
 from fedge_agent.serving.cutting import cutter_for
 from fedge_agent.serving.drift import Spells
 from fedge_agent.serving.hosted import Served
@@ -26,6 +27,7 @@ from fedge_agent.serving.outlets import Outlet, outlet_for
 from fedge_agent.serving.shadow import Shadow, Shadowing
 from fedge_agent.settings import Settings
 from fedge_agent.supervisor import DYING
+from fedge_core.job import Data
 from fedge_core.messages import MAX_TEXT
 from fedge_core.serving import Serving
 
@@ -112,15 +114,15 @@ class Server:
             if self._shadowing and not self._shadowing.over:
                 self._shadowing.lane.feed(first, block)
 
-    def _answered(self, found: list[Prediction], seconds: float) -> None:
+    def _answered(self, spec: Data, found: list[Prediction], seconds: float) -> None:
         if self._outlet:
-            self._outlet.put(map(encoded, given_out(found, self._unknown)))
+            self._outlet.put(map(encoded, given_out(spec, found, self._unknown)))
             if self._announced != (release := found[0].release):
                 self._announced = release
                 log.info("serving release %d", release)
         self._spells.add(found, monotonic())
         if (shadowing := self._shadowing) and not shadowing.over:
-            shadowing.answered_before(found, seconds)
+            shadowing.answered_before(spec, found, seconds)
 
     def _failed(self, served: Served, reason: str) -> None:
         self._announced = None

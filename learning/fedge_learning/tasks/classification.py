@@ -1,6 +1,6 @@
 """Classification: the model gives a logit for each class, and the exported model their probabilities."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from fedge_core.job import Data
 from fedge_core.learner import CONFUSION
-from fedge_core.tensors import Tensors
+from fedge_core.tasks import TASKS
+from fedge_core.tensors import Array, Tensors
 
 LOSS = "local/loss"
 
 
 class Classification:
-    answer_name = "probabilities"
+    names = TASKS["classification"].answers
     wanted = "one score for each of data.classes"
 
     def __init__(self, data: Data) -> None:
-        self.outputs = len(data.classes)
+        self.outputs = self.group_count = len(data.classes)
+        self.shape: tuple[int, ...] = (self.outputs,)
         self.metadata = {"classes": json.encode(data.class_names).decode()}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -69,8 +71,20 @@ class Classification:
             "loss": float(totals[LOSS] / samples),
         }
 
-    def answer(self, tensors: Mapping[str, Tensor], outputs: Tensor) -> Tensor:
-        return outputs.softmax(1)
+    def answers(self, tensors: Mapping[str, Tensor], outputs: Tensor) -> tuple[Tensor, ...]:
+        return (outputs.softmax(1),)
+
+    def spread(self, tensors: Mapping[str, Tensor]) -> float:
+        return 1.0
+
+    def marks(self, tensors: Mapping[str, Tensor], answers: Sequence[Tensor]) -> Tensor:
+        return ((answers[0].argmax(1) != tensors["batch/y"]) * tensors["batch/mask"]).sum(0, keepdim=True).double()
+
+    def error(self, marks: Array, samples: float) -> float:
+        return float(marks[0]) / samples
+
+    def apart(self, one: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+        return torch.stack([(one[0].argmax(1) != other[0].argmax(1)).float(), (one[0] - other[0]).square().sum(1)])
 
     def example_labels(self, tensors: Mapping[str, Tensor], size: int, random: torch.Generator) -> Tensor:
         return torch.randint(self.outputs, (size,), generator=random)

@@ -4,14 +4,15 @@ The loss is Huber's: half the squared error up to `BEND` deviations, and straigh
 device that records it in another unit, pulls no harder than an ordinary large error does.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedge_core.job import Data
-from fedge_core.tensors import Tensors
+from fedge_core.tasks import TASKS
+from fedge_core.tensors import Array, Tensors
 from fedge_learning.front import LIMIT
 
 TARGET_MEAN, TARGET_STD = "input/target/mean", "input/target/std"
@@ -22,8 +23,9 @@ BEND = 1.0
 
 
 class Regression:
-    outputs = 1
-    answer_name = "value"
+    outputs = group_count = 1
+    shape: tuple[int, ...] = (1,)
+    names = TASKS["regression"].answers
     wanted = "one value"
 
     def __init__(self, data: Data) -> None:
@@ -52,7 +54,7 @@ class Regression:
 
     def score(self, tensors: Mapping[str, Tensor], outputs: Tensor) -> dict[str, Tensor]:
         y, loss = tensors["batch/y"].double(), self.losses(tensors, outputs).double()
-        error, trivial = self.answer(tensors, outputs)[:, 0].double() - y, tensors[BASELINE].double() - y
+        error, trivial = self.answers(tensors, outputs)[0][:, 0].double() - y, tensors[BASELINE].double() - y
         terms = torch.ones_like(y), loss, error.abs(), error * error, trivial.abs(), trivial, trivial * trivial
         return {ERRORS: (torch.stack(terms) * tensors["batch/mask"].double()).sum(1)}
 
@@ -69,8 +71,21 @@ class Regression:
         r2 = {"r2": 1 - mse / variance} if variance > 1e-12 * squares else {}
         return {"mae": mae, "rmse": float(np.sqrt(mse)), **r2, "baseline_mae": baseline, "loss": loss}
 
-    def answer(self, tensors: Mapping[str, Tensor], outputs: Tensor) -> Tensor:
-        return outputs * tensors[TARGET_STD] + tensors[TARGET_MEAN]
+    def answers(self, tensors: Mapping[str, Tensor], outputs: Tensor) -> tuple[Tensor, ...]:
+        return (outputs * tensors[TARGET_STD] + tensors[TARGET_MEAN],)
+
+    def spread(self, tensors: Mapping[str, Tensor]) -> float:
+        return float(tensors[TARGET_STD])
+
+    def marks(self, tensors: Mapping[str, Tensor], answers: Sequence[Tensor]) -> Tensor:
+        return ((answers[0][:, 0] - tensors["batch/y"]).abs() * tensors["batch/mask"]).sum(0, keepdim=True).double()
+
+    def error(self, marks: Array, samples: float) -> float:
+        return float(marks[0]) / samples
+
+    def apart(self, one: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+        gap = (one[0] - other[0])[:, 0]
+        return torch.stack([gap.abs(), gap.square()])
 
     def example_labels(self, tensors: Mapping[str, Tensor], size: int, random: torch.Generator) -> Tensor:
-        return self.answer(tensors, torch.randn(size, generator=random))
+        return self.answers(tensors, torch.randn(size, generator=random))[0]

@@ -10,10 +10,10 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.clock import Clock
 from fedge_agent.sensing.store import Store
 from fedge_agent.serving import drift, hosted
-from fedge_agent.serving.answers import Prediction
 from fedge_agent.serving.server import Served, Server
 from fedge_agent.settings import Settings
 from fedge_core.serving import Drift
@@ -174,7 +174,7 @@ def test_a_shadow_counts_other_labels_and_reports_answers_that_are_not_numbers(b
     board.send_until(board.answers)
     board.server.shadow(board.release(2, replace(CLASSES, classes=("second", "first"))), 10, 100, reports.put)
     board.send_until(lambda: not reports.empty())
-    assert (shadow := reports.get()).disagreed == shadow.compared >= 10
+    assert (shadow := reports.get()).gap == 1 and shadow.compared >= 10
     board.server.shadow(board.release(3, CLASSES, add=float("nan"), known=0.5), 10, 100, reports.put)
     board.send_until(lambda: not reports.empty())
     assert reports.get().failure == "its answers are not numbers"

@@ -1,0 +1,26 @@
+"""What a model says of one sample."""
+
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+UNKNOWN = "unknown"
+
+Errors = NDArray[np.float64]  # one for each sample
+
+
+class Prediction(Struct, omit_defaults=True, gc=False):
+    """A classifier gives `label` and `probabilities`, and a regression `value`."""
+
+    file: Path | str
+    row: int  # where the sample starts: its first data row, or its number in an array, counted from 1
+    label: str | None = None
+    probabilities: dict[str, float] | None = None
+    value: float | None = None
+    unknown: bool | None = None  # None if the model cannot tell
+    novelty: float | None = None  # above 1 it is unknown; so it is, with no novelty, if its outputs are not numbers
+    time: float | None = None  # from a live source: the Unix time at which its last sample had arrived
+    device: str | None = None  # from an agent, as is `release`
+    release: int | None = None
