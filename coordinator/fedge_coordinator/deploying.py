@@ -52,14 +52,15 @@ def deploy_run(
     run, blobs = fitness.exportable(store, number, int8=precision == "int8")
     log.info("exporting run %d in %s", run.number, precision)
 
-    from fedge_coordinator.exporting import exported  # loads torch
+    from fedge_coordinator.exporting import with_kit  # loads torch
     from fedge_coordinator.lineage import stored_model
     from fedge_coordinator.releasing import packed
     from fedge_core.plan import unpack_program
 
     program = unpack_program(blobs["program"])
     data = program.backbone.data if program.backbone else run.job.data
-    made = packed(exported(run, blobs, precision), precision, run, data, stored_model(run, program, blobs))
+    model, kit = with_kit(run, blobs, precision, store.folder / "graphs")
+    made = packed(model, precision, run, data, stored_model(run, program, blobs), kit)
     privacy = run.job.privacy
     scored = None if privacy.secure_aggregation or privacy.per_sample else bounds  # a canary's scores would be its own
     return deploy(store, *made, run.taught, scored, canaries, run.job.evaluation.holdout)
@@ -78,7 +79,7 @@ def deploy(
     with store.transaction():
         require_free(store, canaries)
         before, known = store.rollout() or RolloutState(), store.releases()
-        same = [number for number, signed in known.items() if release.manifest_of(signed).model == manifest.model]
+        same = [number for number, signed in known.items() if release.manifest_of(signed).files == manifest.files]
         if not same:
             reported = (standing.number for standing in store.standings().values() if standing.number < 10**6)
             number = max([*known, before.number, *reported]) + 1

@@ -11,6 +11,7 @@ import torch
 from msgspec import json
 
 from fedge_coordinator.calibration import GIVEN, TEMPLATE
+from fedge_coordinator.kits import compiled, kit_of
 from fedge_coordinator.lineage import stored_model
 from fedge_coordinator.quantizing import traced
 from fedge_coordinator.records import RunState
@@ -28,6 +29,7 @@ from fedge_export.inference import CHECKED_BATCHES, HALF_TOLERANCE, Reference, f
 from fedge_export.int8 import in_int8
 from fedge_export.probes import CHOSEN
 from fedge_export.sketch import folded
+from fedge_learning.fitting import ways_of
 from fedge_learning.network import Network
 from fedge_learning.novelty import WHITENING
 from fedge_learning.predictor import Predictor
@@ -42,6 +44,17 @@ def exported(
     state: RunState, blobs: dict[str, bytes], precision: Precision = "float32", batch: int | None = None
 ) -> bytes:
     """Of an `exportable` run. It has passed ONNX's checker, and agrees with torch. `batch` fixes its batch size."""
+    return _exported(state, blobs, precision, batch, None)[0]
+
+
+def with_kit(state: RunState, blobs: dict[str, bytes], precision: Precision, cache: Path) -> tuple[bytes, bytes]:
+    """The same file, and the kit with which boards fit it for themselves, which is empty if they do not."""
+    return _exported(state, blobs, precision, None, cache)
+
+
+def _exported(
+    state: RunState, blobs: dict[str, bytes], precision: Precision, batch: int | None, cache: Path | None
+) -> tuple[bytes, bytes]:
     job, program = state.job, unpack_program(blobs["program"])
     data = backbone.data if (backbone := program.backbone) else job.data
     most = max(1, min(MAX_BATCH, MAX_VALUES // torch.Size(data.sample_shape).numel()))
@@ -74,11 +87,21 @@ def exported(
             metadata["fedge.backbone"] = program.job.model.backbone
         model, allowances = _in_precision(template, arrays, precision, state, reference)
         reference.check(content := finished(model, metadata), allowances)
+        ways = ways_of(network, job) if cache else []
+        fitting = compiled(ways, job, program, values, cache) if ways else None
     samples = examples.numpy()
     if backbone:
         content = joined(backbone.graph, weights_of(backbone, partial(_part, blobs)), content)
         samples = 255 * np.random.default_rng(0).random((2, *data.shape), np.float32)
-    return for_one_batch(content, samples[np.arange(batch) % len(samples)], allowances) if batch else content
+    if batch:
+        return for_one_batch(content, samples[np.arange(batch) % len(samples)], allowances), b""
+    if not fitting:
+        return content, b""
+    fixed = {name: value for name, value in arrays.items() if not any(name in way.fitted for way in ways)}
+    opened = (
+        in_int8(Anatomy(template), fixed, arrays[CHOSEN].tolist()) if precision == "int8" else folded(template, fixed)
+    )
+    return content, kit_of(ways, fitting, state.series, arrays, opened, content)
 
 
 def _in_precision(

@@ -10,7 +10,7 @@ from fedge_coordinator.records import RunState
 from fedge_core.errors import FedgeError, PeerError
 from fedge_core.job import Data
 from fedge_core.packing import compress
-from fedge_core.release import MAX_PARTS, PART, Manifest, Reference
+from fedge_core.release import MAX_PARTS, PART, KitLabel, Manifest, Reference
 from fedge_core.release_check import check_release
 from fedge_core.runtime import open_session
 from fedge_core.tasks import TASKS
@@ -43,16 +43,18 @@ def reference_of(model: bytes, data: Data, values: Tensors, tolerance: float) ->
     return replace(reference, answers=answers.tobytes(), tolerance=tolerance + rounding)
 
 
-def packed(model: bytes, precision: str, run: RunState, data: Data, values: Tensors) -> tuple[Manifest, list[bytes]]:
+def packed(
+    model: bytes, precision: str, run: RunState, data: Data, values: Tensors, kit: bytes = b""
+) -> tuple[Manifest, list[bytes]]:
     """A release that has no number yet, and its parts. `values` are the model's tensors."""
-    if len(model) > MAX_PARTS * PART:
-        raise FedgeError(f"the model takes {len(model) >> 20} MiB, and a release at most {MAX_PARTS * PART >> 20}")
+    if (size := len(model) + len(kit)) > (MAX_PARTS - bool(kit)) * PART:
+        raise FedgeError(f"the model takes {size >> 20} MiB, and a release at most {MAX_PARTS * PART >> 20}")
     try:
         check_release(model)
     except PeerError as error:
         raise FedgeError(f"boards would refuse this model: {error}") from None
     spread = 0.0 if TASKS[data.task].measure else float(values["input/target/std"].item())
-    parts = [compress(model[start : start + PART], level=9) for start in range(0, len(model), PART)]
+    parts = [compress(file[at : at + PART], level=9) for file in (model, kit) for at in range(0, len(file), PART)]
     manifest = Manifest(
         number=0,
         run=run.number,
@@ -66,4 +68,7 @@ def packed(model: bytes, precision: str, run: RunState, data: Data, values: Tens
         spread=spread,
         reference=reference_of(model, data, values, TOLERANCE[precision] * (spread or 1.0)),
     )
+    if kit:
+        private = run.job.privacy.secure_aggregation or bool(run.job.privacy.epsilon)
+        manifest = replace(manifest, kit=KitLabel(sha256(kit).digest(), len(kit), private))
     return manifest, parts

@@ -26,6 +26,8 @@ def _remarks(device: DeviceStatus) -> Iterator[str]:
         yield f"a gateway, with {behind:,} {'device' if behind == 1 else 'devices'} at hand"
     elif device.counts:
         yield _sensor(device.counts)
+    if device.fitted:
+        yield device.fitted.detail
     if device.serving:
         yield _serving(device.serving)
     yield from device.notes

@@ -11,8 +11,10 @@ from fedge_coordinator.records import Member, RunState, Score, State
 from fedge_coordinator.rollout import RolloutState
 from fedge_coordinator.rollout_status import RolloutStatus, remark, rollout_status
 from fedge_coordinator.store import Store, StoredRun
+from fedge_core import verdict
 from fedge_core.errors import printable
 from fedge_core.messages import Condition, Standing
+from fedge_core.release import Fitted
 from fedge_core.room import looks_full
 from fedge_core.serving import Serving
 
@@ -29,6 +31,19 @@ class ServingStatus(Struct, frozen=True):
     def of(cls, told: Serving) -> "ServingStatus":
         drift = (told.drift.inputs, told.drift.unknown / 100, told.drift.novelty) if told.drift else (0, None, None)
         return cls(told.release, printable(told.trouble), told.missed, *drift)
+
+
+class FittedStatus(Struct, frozen=True):
+    way: str  # by which the board fitted the model that it serves; empty if it serves the global one
+    samples: int
+    error: float | None  # of its own model on its validation data, as a canary measures it
+    global_error: float | None
+    detail: str  # all this in words
+
+    @classmethod
+    def of(cls, told: Fitted) -> "FittedStatus":
+        own, other = (told.evidence.gap.new, told.evidence.gap.old) if told.evidence else (None, None)
+        return cls(printable(told.way), told.samples, own, other, printable(verdict.of_fit(told)))
 
 
 class DeviceStatus(Struct, frozen=True, gc=False):
@@ -56,6 +71,7 @@ class DeviceStatus(Struct, frozen=True, gc=False):
     serving: ServingStatus | None
     release: int | None  # the number of the one that it serves, as it last reported
     release_note: str  # why that is not the fleet's
+    fitted: FittedStatus | None  # what it has made of that release for itself
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -235,4 +251,5 @@ def _device(
         serving=ServingStatus.of(condition.serving) if condition.serving else None,
         release=(standing.number or None) if standing else None,
         release_note=remark(standing, rollout),
+        fitted=FittedStatus.of(standing.fitted) if standing and standing.fitted else None,
     )

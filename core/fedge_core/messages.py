@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from fedge_core.account import Account, Budget
 from fedge_core.masking import Masking
 from fedge_core.plan import EngineName, PlanName, Split
-from fedge_core.release import Aim, Report, Site
+from fedge_core.release import Aim, Fitted, Report, Site
 from fedge_core.requests import Describe, Finding, Label, Time
 from fedge_core.serving import Serving
 
@@ -216,6 +216,7 @@ class Standing(Message, frozen=True, tag=21):
     wants: tuple[Digest, Number] | None = None  # a release's manifest, 0, or its part of that number
     waits: Text = ""  # why it cannot go on just now
     site: Site | None = None
+    fitted: Fitted | None = None  # of the release that it serves
 
 
 class Parcel(Message, frozen=True, tag=22):

@@ -55,6 +55,14 @@ class Reference(Struct, frozen=True):
         return flat[:, :: -(-flat.shape[1] // MOST_ANSWERS)]
 
 
+class KitLabel(Struct, frozen=True):
+    """Of the kit with which boards fit a release for themselves. Its parts follow the model's."""
+
+    digest: Digest
+    size: Number
+    private: bool = False  # to keep to the run's privacy, a board tells nothing of its fit
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     number: Number
     run: Number
@@ -67,6 +75,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
     validation: Annotated[float, Meta(ge=0, le=1)]  # the share of a board's samples that the run did not train on
     spread: Amount  # of a regression's target
     reference: Reference
+    kit: KitLabel | None = None
+
+    @property
+    def files(self) -> list[tuple[bytes, int, tuple[bytes, ...]]]:
+        """The hash, the size and the parts of the model, and of any kit."""
+        if not self.kit:
+            return [(self.model, self.size, self.parts)]
+        first = -(-self.size // PART)
+        return [(self.model, self.size, self.parts[:first]), (self.kit.digest, self.kit.size, self.parts[first:])]
 
 
 def signed(manifest: bytes, key: bytes) -> bytes:
@@ -138,6 +155,15 @@ class Report(Struct, frozen=True, array_like=True):
     verdict: Literal["sound", "worse", "failed"]
     reason: Text = ""  # why it is not sound, or has no evidence
     evidence: Annotated[tuple[Evidence, ...], Meta(max_length=MOST_CANARIES)] = ()  # a gateway has its canaries'
+
+
+class Fitted(Struct, frozen=True, array_like=True):
+    """What a board made of a release for itself."""
+
+    way: Text = ""  # the plan by which it fitted what it serves; empty if it serves the release as it came
+    note: Text = ""  # why it does the latter
+    samples: Number = 0  # that it fitted on
+    evidence: Evidence | None = None  # of its own model against the release, on its validation data
 
 
 class Site(Struct, frozen=True, array_like=True):

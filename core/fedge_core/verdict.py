@@ -5,7 +5,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from fedge_core.job import Data
-from fedge_core.release import Bounds, Evidence, Gap
+from fedge_core.release import Bounds, Evidence, Fitted, Gap
 from fedge_core.tasks import TASKS
 
 # Standard errors. A fleet has many more boards than canaries, and so more chances of a false alarm.
@@ -101,6 +101,13 @@ def described(evidence: Evidence) -> str:
     if not measure:
         return f"error {gap.new:.3f} deviations against {gap.old:.3f}{by} on {samples}"
     return f"{measure} {1 - gap.new:.1%} against {1 - gap.old:.1%}{by} on {samples}"
+
+
+def of_fit(fitted: Fitted) -> str:
+    scores = f"; {described(fitted.evidence)}" if fitted.evidence else ""
+    if fitted.way:
+        return f"serves its own model ({fitted.way} on {fitted.samples:,} samples){scores}"
+    return f"serves the global model, as {fitted.note}{scores}"
 
 
 def _stride(spec: Data) -> int:

@@ -59,9 +59,12 @@ def objection(request: Request, settings: Settings) -> Finding | None:
 
 
 def unscored(step: Step, settings: Settings) -> Step:
-    """A release is still checked, but not on the board's data: even which one it then serves would tell of that."""
+    """A release is still checked, but not on the board's data: even which one it then serves would tell of that.
+
+    Nor is it fitted before it has been reported on, since the time that this takes would tell too.
+    """
     if settings.discreet and isinstance(step, Examine):
-        return replace(step, aim=replace(step.aim, bounds=None))
+        return replace(step, aim=replace(step.aim, bounds=None), excuse="" if step.again else "it has yet to fit it")
     return step
 
 

@@ -1,4 +1,4 @@
-"""Checks a release and scores it, in a process of its own whose memory is capped. Training and serving go on meanwhile.
+"""Checks, fits and scores a release, in a process of its own whose memory is capped. Training and serving go on.
 
 python -m fedge_agent.examination SETTINGS
 """
@@ -6,46 +6,84 @@ python -m fedge_agent.examination SETTINGS
 import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from fedge_agent import overtime, scoring, worker
+from fedge_agent import fitting, overtime, scoring, worker
+from fedge_agent.data.files import fingerprint
+from fedge_agent.data.own import Reader
 from fedge_agent.origins import Source, is_live, source_of
-from fedge_agent.releases import FOLDER, SCRATCH, Held, assemble
+from fedge_agent.releases import FOLDER, SCRATCH, Held, Own, assemble
 from fedge_agent.runner import NO_MEMORY, excerpt, shelved
 from fedge_agent.shelf import Shelf
+from fedge_agent.state import StateFolder
 from fedge_agent.updater import Examine, Examined
-from fedge_agent.work import cap_memory
+from fedge_agent.work import WorkerSettings, cap_memory
 from fedge_core import verdict
 from fedge_core.errors import DataError, FedgeError
 from fedge_core.messages import MAX_TEXT
 from fedge_core.orphans import end_with_parent
-from fedge_core.release import Report
+from fedge_core.release import Bounds, Fitted, Report
 from fedge_core.release_check import check_release
 from fedge_core.runtime import use_device
 
 log = logging.getLogger(__name__)
 
 
-def examine(exam: Examine, shelf: Shelf, source: Source, threads: int = 1, *, live: bool = False) -> Examined:
-    serial, bounds, whole = exam.aim.serial, exam.aim.bounds, False
+def examine(
+    exam: Examine,
+    shelf: Shelf,
+    source: Source,
+    threads: int = 1,
+    *,
+    live: bool = False,
+    learnt: Callable[[int], bytes | None] = lambda series: None,
+    stamp: str = "",
+) -> Examined:
+    """`learnt` gives the tensors that the board has kept from a run. `stamp` changes when its files do."""
+    serial, bounds, whole, own = exam.aim.serial, exam.aim.bounds, False, exam.held.own
+    if exam.again and own and stamp and own.stamp == stamp:
+        return Examined(Report(serial, "sound"), True)
     try:
         overtime.allow(bounds.timeout if bounds else None)
         new, whole = _checked(exam.held, shelf, threads), True
         overtime.allow(None)
+        if exam.held.manifest.kit:
+            bench = fitting.Bench(shelf, source, threads, (bounds or Bounds()).timeout, learnt)
+            own = _own(exam, bench, stamp)
+            new = _opened(replace(exam.held, own=own), shelf, threads) or new
         if not bounds:
-            return Examined(Report(serial, "sound"), whole)
+            return Examined(Report(serial, "sound"), whole, own)
         found = scoring.evidence(new, _opened(exam.serving, shelf, threads) if exam.serving else None, source)
     except scoring.NoEvidence as reason:
-        return Examined(Report(serial, "sound", str(reason)[:MAX_TEXT]), whole)
+        return Examined(Report(serial, "sound", str(reason)[:MAX_TEXT]), whole, own)
     except Exception as error:
         log.error("release %d cannot be used: %s", exam.aim.number, excerpt(error))
         return Examined(Report(serial, "failed", _public(error)[:MAX_TEXT]), whole)
     harm = verdict.harm(found, bounds, verdict.CANARY if exam.canary else verdict.FLEET)
     harm = harm or (verdict.lag(found, new.spec) if live else "")
-    return Examined(Report(serial, "worse" if harm else "sound", harm, (found,)), whole)
+    return Examined(Report(serial, "worse" if harm else "sound", harm, (found,)), whole, own)
+
+
+def _own(exam: Examine, bench: fitting.Bench, stamp: str) -> Own:
+    """A fit that fails leaves the board with what it had: an earlier fit, or the release as it came."""
+    before, number, note = exam.held.own or Own(), exam.aim.number, exam.excuse
+    try:
+        own = None if note else fitting.fitted(exam.held, bench)
+    except fitting.Unfit as reason:
+        own, note = None, str(reason)
+    except Exception as error:
+        log.error("release %d cannot be fitted to this board: %s", number, excerpt(error))
+        own, note = None, _public(error)
+    finally:
+        overtime.allow(None)
+    own = own or (before if before.model else Own(Fitted(note=note[:MAX_TEXT]), kept=before.kept))
+    return replace(own, stamp=stamp if exam.again or not exam.excuse else "")
 
 
 def _checked(held: Held, shelf: Shelf, threads: int) -> scoring.Predictor:
@@ -64,8 +102,20 @@ def _checked(held: Held, shelf: Shelf, threads: int) -> scoring.Predictor:
 
 def _opened(held: Held, shelf: Shelf, threads: int) -> scoring.Predictor | None:
     """A served release that has been damaged must not keep another from taking its place."""
-    model = shelf.get(held.manifest.model)
-    return scoring.Predictor(model, held.manifest, held.unseen, threads) if model else None
+    model, unseen = shelf.get(held.model), held.unseen and held.model == held.manifest.model
+    return scoring.Predictor(model, held.manifest, unseen, threads) if model else None
+
+
+def _learnt(folder: Path, series: int) -> bytes | None:
+    state = StateFolder(folder)
+    memory = state.progress().memories.get(series)
+    return state.shelf.get(blob) if memory and (blob := memory.pending or memory.settled) else None
+
+
+def _stamp(settings: WorkerSettings) -> str:
+    """With the memory cap, so that a fit that was too large is tried again under a higher one."""
+    reader = Reader.named(settings.data)
+    return f"{settings.memory} {fingerprint(Path(reader or settings.data), reader)}"
 
 
 def _public(error: Exception) -> str:
@@ -91,7 +141,9 @@ def main() -> None:
     # A reader of the owner's may print.
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)
-        output.write(msgpack.encode(examine(exam, Shelf(folder / FOLDER, True), source, settings.threads, live=live)))
+        shelf, stamp = Shelf(folder / FOLDER, True), _stamp(settings) if exam.held.manifest.kit and not live else ""
+        found = examine(exam, shelf, source, settings.threads, live=live, learnt=partial(_learnt, folder), stamp=stamp)
+        output.write(msgpack.encode(found))
 
 
 if __name__ == "__main__":

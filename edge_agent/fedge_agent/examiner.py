@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
-from math import sqrt
+from contextlib import suppress
+from math import inf, sqrt
 from pathlib import Path
 from threading import Thread
+from time import monotonic
 
 from msgspec import DecodeError, json, msgpack
 from msgspec.structs import replace
@@ -29,6 +31,9 @@ log = logging.getLogger(__name__)
 SHADOWED = 100  # windows
 FITTING = 30.0  # seconds to see a release answer the live source once
 LONGEST = 3600.0  # seconds, after which an examination is taken to hang
+DIED = "fitting it took more memory or time than the board allows"
+# Between looks for enough new data to fit the release again: seconds, which double, and times the length of the last.
+FIRST_LOOK, RAREST_LOOK, REST = 10.0, 900.0, 20
 
 
 class Examiner:
@@ -41,10 +46,13 @@ class Examiner:
         self._releases = Releases(Path(settings.folder), coordinator)
         self._process: subprocess.Popen[bytes] | None = None
         self._unwritten = ""  # why a part could not be kept
+        self.next_fit = inf  # when to look whether the served release is to be fitted again
+        self._wait_for_fit, self._watched = FIRST_LOOK, b""
 
     def updater(self) -> Updater:
         """From what is on the disk."""
         self._releases.tidy(holdings := self._releases.holdings())
+        self._watch(holdings.serving)
         return Updater(self._coordinator, holdings, self._releases.fetched(holdings))
 
     def take(self, step: Step) -> None:
@@ -64,7 +72,7 @@ class Examiner:
             case Keep(part):
                 self._releases.shelf.put(part, replaceable=True)
             case Commit(holdings, tidy):
-                held = holdings.serving
+                self._watch(held := holdings.serving)
                 try:
                     self._releases.commit(holdings)
                 finally:  # a rollback holds until the next start, at which it is ordered again
@@ -87,14 +95,27 @@ class Examiner:
             process.wait()
         shutil.rmtree(Path(self._settings.folder, SCRATCH), ignore_errors=True)
 
+    def _watch(self, held: Held | None) -> None:
+        if self._watched != (digest := held.digest if held and held.manifest.kit else b""):
+            self._watched, self._wait_for_fit = digest, FIRST_LOOK
+            self.next_fit = monotonic() + FIRST_LOOK if digest else inf
+
     def _served(self, held: Held) -> Served:
         return Served(held.manifest.number, str(self._releases.path(held)))
 
     def _start(self, exam: Examine) -> None:
-        log.info("examining release %d%s", exam.aim.number, ", as a canary" * exam.canary)
+        if exam.again:
+            self._wait_for_fit = min(2 * self._wait_for_fit, RAREST_LOOK)
+            self.next_fit = monotonic() + self._wait_for_fit
+        else:
+            log.info("examining release %d%s", exam.aim.number, ", as a canary" * exam.canary)
+        self._process = self._spawned()
+        Thread(target=self._wait, args=(self._process, exam), daemon=True).start()
+
+    def _spawned(self) -> subprocess.Popen[bytes]:
         settings = self._settings
         # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
-        self._process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-m", "fedge_agent.examination", json.encode(settings).decode()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -102,15 +123,16 @@ class Examiner:
             env=worker_environment(settings.threads),
             start_new_session=True,
         )
-        Thread(target=self._wait, args=(self._process, exam), daemon=True).start()
 
     def _wait(self, process: subprocess.Popen[bytes], exam: Examine) -> None:
+        began, ended = monotonic(), False
         try:
             found = msgpack.decode(process.communicate(msgpack.encode(exam), LONGEST)[0], type=Examined)
         except subprocess.TimeoutExpired:
             process.kill()
             found = Examined(Report(exam.aim.serial, "failed", "checking it took over an hour"), False)
         except DecodeError:
+            ended = True
             memory = self._settings.memory >> 20
             reason = f"the process that checked it died with status {process.wait()}; it may need over {memory} MiB"
             if process.wait() == overtime.STATUS:
@@ -118,8 +140,17 @@ class Examiner:
             found = Examined(Report(exam.aim.serial, "failed", reason), False)
         if process is not self._process:
             return
+        if ended and exam.held.manifest.kit and not exam.excuse:  # it may have been the fit that was too much
+            with suppress(OSError):
+                self._process = process = self._spawned()
+                self._wait(process, replace(exam, excuse=DIED))
+                return
+        if exam.again:
+            self.next_fit = max(self.next_fit, monotonic() + REST * (monotonic() - began))
         shutil.rmtree(Path(self._settings.folder, SCRATCH), ignore_errors=True)
-        if not self._shadow(exam, found):
+        if found.own and found.own.fitted != (exam.held.own and exam.held.own.fitted):
+            log.info("release %d: %s", exam.aim.number, verdict.of_fit(found.own.fitted))
+        if not self._shadow(replace(exam, held=replace(exam.held, own=found.own)), found):
             self._report(found)
 
     def _shadow(self, exam: Examine, found: Examined) -> bool:

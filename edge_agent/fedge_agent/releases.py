@@ -6,7 +6,7 @@ from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
 from fedge_agent.shelf import Shelf
@@ -14,7 +14,7 @@ from fedge_agent.state import StateFolder
 from fedge_core.disk import replacing, write_atomically
 from fedge_core.errors import FedgeError, PeerError
 from fedge_core.packing import expand
-from fedge_core.release import PART, Aim, Manifest, Report, identity, manifest_of, verified
+from fedge_core.release import PART, Aim, Fitted, Manifest, Report, identity, manifest_of, verified
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,31 @@ FOLDER, RECORD, LINK = "releases", "releases.msgpack", "model.onnx"
 SCRATCH = "release-cache"  # data parsed for an examination, apart from the worker's, which may be in use
 
 
+class Own(Struct, frozen=True):
+    """What the board has made of a release for itself. The blobs are on the releases' shelf."""
+
+    fitted: Fitted = field(default_factory=Fitted)
+    model: bytes | None = None  # which is served in place of the release's
+    kept: bytes | None = None  # the tensors that the next fit starts with
+    plan: str = ""  # that was last run to its end
+    marks: tuple[int, ...] = ()  # of the samples that it ran on
+    stamp: str = ""  # of the board's files when it last looked
+
+
 class Held(Struct, frozen=True):
     release: bytes  # the signed manifest
     unseen: bool = False  # as in its `Aim`
     whole: bool = False  # its model is on the shelf, and has passed the checks
+    own: Own | None = None
+
+    @property
+    def model(self) -> bytes:
+        """The hash of the file that the board serves."""
+        return (self.own and self.own.model) or self.manifest.model
+
+    def blobs(self) -> list[bytes]:
+        own = filter(None, (self.own.model, self.own.kept)) if self.own else ()
+        return [*(file[0] for file in self.manifest.files), *own, *(() if self.whole else self.manifest.parts)]
 
     @property
     def digest(self) -> bytes:
@@ -63,7 +84,7 @@ class Releases:
             log.warning("%s is damaged, so the release will be fetched again", self._folder / RECORD)
             return Holdings()
         serving, previous, candidate = map(self._intact, (found.serving, found.previous, found.candidate))
-        report = found.report if serving == found.serving else None
+        report = found.report if serving or not found.serving else None
         return replace(found, report=report, serving=serving, previous=previous, candidate=candidate)
 
     def fetched(self, holdings: Holdings) -> int:
@@ -72,7 +93,7 @@ class Releases:
         return len([*takewhile(self.shelf.get, held.manifest.parts)]) if held and not held.whole else 0
 
     def path(self, held: Held) -> Path:
-        return self.shelf.folder.absolute() / held.manifest.model.hex()
+        return self.shelf.folder.absolute() / held.model.hex()
 
     def commit(self, holdings: Holdings) -> None:
         write_atomically(self._folder / RECORD, msgpack.encode(holdings))
@@ -82,25 +103,30 @@ class Releases:
         link, fresh = self._folder / LINK, self.shelf.folder / "link"
         if link.is_symlink() or not link.exists():  # or else it is the owner's own file
             if holdings.serving:
-                target = Path(FOLDER, holdings.serving.manifest.model.hex())
+                target = Path(FOLDER, holdings.serving.model.hex())
                 if not link.is_symlink() or link.readlink() != target:  # so that a start needs no room on the disk
                     fresh.unlink(missing_ok=True)
                     fresh.symlink_to(target)
                     fresh.replace(link)
             elif link.is_symlink() and link.readlink().parent.name == FOLDER:
                 link.unlink()
-        kept = [held.manifest.model for held in holdings.held()]
-        self.shelf.keep_only(
-            kept + [part for held in holdings.held() if not held.whole for part in held.manifest.parts]
-        )
+        self.shelf.keep_only([blob for held in holdings.held() for blob in held.blobs()])
 
     def _intact(self, held: Held | None) -> Held | None:
         try:
             if held and (manifest := verified(held.release, self._coordinator)) and held.whole:
-                _require(self.shelf.folder / manifest.model.hex(), manifest.model)
+                for digest, *_ in manifest.files:
+                    _require(self.shelf.folder / digest.hex(), digest)
         except (PeerError, OSError):
             log.warning("a release in %s is damaged, and will be fetched again if it is needed", self.shelf.folder)
             return None
+        try:
+            if held and held.own and held.own.model:
+                _require(self.path(held), held.own.model)
+        except (PeerError, OSError):
+            assert held and held.own
+            log.warning("this board's own model of release %d is damaged, and will be fitted again", manifest.number)
+            return replace(held, own=Own(Fitted(note="its own model was damaged"), kept=held.own.kept))
         return held
 
 
@@ -115,19 +141,25 @@ def _require(path: Path, digest: bytes) -> None:
 
 
 def assemble(shelf: Shelf, manifest: Manifest) -> None:
-    """Puts the model on the disk for good. A part at a time, since a gateway's memory has no cap."""
-    path, found, size = shelf.folder / manifest.model.hex(), sha256(), 0
+    """Puts the model, and any kit, on the disk for good."""
+    for file in manifest.files:
+        _assemble(shelf, *file)
+
+
+def _assemble(shelf: Shelf, whole: bytes, stated: int, parts: tuple[bytes, ...]) -> None:
+    """A part at a time, since a gateway's memory has no cap."""
+    path, found, size = shelf.folder / whole.hex(), sha256(), 0
     with suppress(OSError, PeerError):
-        return _require(path, manifest.model)
+        return _require(path, whole)
     with replacing(path, durable=shelf.durable) as file:
-        for digest in manifest.parts:
+        for digest in parts:
             if (part := shelf.get(digest)) is None:
                 raise FedgeError("a part of the release is missing or damaged; deploy it again")
             found.update(content := expand(part, PART))
-            if (size := size + len(content)) > manifest.size:
-                raise PeerError(f"the release's model is longer than the {manifest.size} bytes that it states")
+            if (size := size + len(content)) > stated:
+                raise PeerError(f"the release's model is longer than the {stated} bytes that it states")
             file.write(content)
-        if found.digest() != manifest.model:
+        if found.digest() != whole:
             raise PeerError("the release's model does not match its hash")
     return None
 

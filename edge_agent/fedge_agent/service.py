@@ -156,7 +156,9 @@ class _Service:
         self._events, self._server, self._settings = events, server, limits.settings
         self._state, self._identity, self._link, self._worker, self._limits = state, identity, link, worker, limits
         self._examiner = Examiner(identity.token.coordinator, worker.settings, server, events.put)
-        self._agent = Agent(identity, state.progress(), updater=self._examiner.updater(), intake=state.intake)
+        self._updater = self._examiner.updater()
+        self._updater.discreet = self._settings.discreet
+        self._agent = Agent(identity, state.progress(), updater=self._updater, intake=state.intake)
         self._topic = topic(identity.token.coordinator, "up", self._agent.name)
         self._resting = ""
         self._due = inf  # when the task in hand is to stop training
@@ -188,6 +190,8 @@ class _Service:
                     case Examined():
                         self._carry_out(self._agent.examined(event))
                 self._carry_out(self._agent.tick(now))
+                if now >= self._examiner.next_fit and not self._agent.working:
+                    self._carry_out(self._updater.refit())
         finally:
             pulse.close()
             self._examiner.dismiss()

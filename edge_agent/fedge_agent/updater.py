@@ -3,6 +3,7 @@
 It has at most one goal: the release to serve and, once that is settled, the one to try. For a goal it asks for the
 manifest, then for each part, and then has the release examined. It switches only to a release that it was told to
 serve, and only by one `Commit`. A release that it holds, and that needs no scoring, is switched to at once.
+With no goal, it can have the release that it serves fitted again.
 """
 
 import logging
@@ -12,11 +13,11 @@ from hashlib import sha256
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fedge_agent.releases import Held, Holdings
+from fedge_agent.releases import Held, Holdings, Own
 from fedge_core.errors import PeerError
 from fedge_core.messages import Condition, Order, Parcel, Standing
 from fedge_core.packing import PACKAGING
-from fedge_core.release import MAX_MANIFEST, PART, Aim, Report, Site, identity, verified
+from fedge_core.release import MAX_MANIFEST, PART, Aim, Fitted, Manifest, Report, Site, identity, verified
 from fedge_core.verdict import summary
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class Examine(Struct, frozen=True):
     held: Held
     serving: Held | None
     canary: bool
+    again: bool = False  # the release is served already, and is only to be fitted again if there is new data
+    excuse: str = ""  # why it is not to be fitted this time
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Dismiss:
 class Examined(Struct, frozen=True):
     report: Report
     whole: bool  # whether the release passed its checks, whatever its score
+    own: Own | None = None
 
 
 Step = Keep | Commit | Examine | Dismiss
@@ -63,6 +67,7 @@ class Updater:
         """`fetched` is how many parts of the candidate are on the shelf."""
         self.holdings = holdings or Holdings()
         self.site: Site | None = None  # for a gateway to set
+        self.discreet = False  # for the service to set: the owner lets nothing be told of a fit
         self._coordinator, self._fetched = coordinator, fetched
         self._served = self.holdings.report
         self._tried: Report | None = None
@@ -88,13 +93,13 @@ class Updater:
     @property
     def news(self) -> tuple[object, ...]:
         """When this changes, the coordinator is to be told."""
-        return self._served, self._tried, self._wants, self._waits, self.site
+        return self._served, self._tried, self._wants, self._waits, self.site, self._fitted
 
     def standing(self, boot: int) -> Standing:
         self._count += 1
         serving = self.holdings.serving
         number, digest = (serving.manifest.number, serving.digest) if serving else (0, None)
-        found = self._served, self._tried, self._wants, self._waits, self.site
+        found = self._served, self._tried, self._wants, self._waits, self.site, self._fitted
         return Standing(boot, self._count, self.holdings.serial, number, digest, *found)
 
     def report(self, condition: Condition) -> list[Step]:
@@ -136,7 +141,15 @@ class Updater:
     def examined(self, found: Examined) -> list[Step]:
         if not (exam := self._exam) or exam.aim.serial != found.report.serial:
             return []
-        self._exam, held = None, replace(exam.held, whole=exam.held.whole or found.whole)
+        self._exam, held = (
+            None,
+            replace(exam.held, whole=exam.held.whole or found.whole, own=found.own or exam.held.own),
+        )
+        if exam.again:
+            self.holdings = replace(self.holdings, serving=held)
+            return self._advance()
+        if exam.held == self.holdings.previous:
+            self.holdings = replace(self.holdings, previous=held)
         if exam.held == self.holdings.candidate:
             self.holdings = replace(self.holdings, candidate=held if held.whole else None)
         if exam.canary:
@@ -146,6 +159,20 @@ class Updater:
         self._conclude(exam.aim, found.report)
         return self._advance()
 
+    def refit(self) -> list[Step]:
+        held = self.holdings.serving
+        if self._exam or self._goal or self._condition.resting or not (held and held.manifest.kit):
+            return []
+        aim = Aim(self.holdings.serial, held.manifest.number, held.digest, None)
+        self._exam = Examine(aim, held, None, False, again=True)
+        return [self._exam]
+
+    @property
+    def _fitted(self) -> Fitted | None:
+        held = self.holdings.serving
+        kit = held.manifest.kit if held and held.own else None
+        return held.own.fitted if held and held.own and kit and not (kit.private or self.discreet) else None
+
     @property
     def _goal(self) -> Aim | None:
         if self.holdings.aim and not self._served:
@@ -154,7 +181,7 @@ class Updater:
 
     def _advance(self) -> list[Step]:
         self._begun, self._wants, self._waits = self._wants, None, ""
-        if self._exam and (self._exam.aim != self._goal or self._condition.resting):
+        if self._exam and (self._goal != (None if self._exam.again else self._exam.aim) or self._condition.resting):
             self._exam = None
             self._steps.append(Dismiss())
         begun = self._exam
@@ -183,7 +210,7 @@ class Updater:
             self._conclude(goal, Report(goal.serial, "sound", "", evidence))
             return True
 
-        left, size = self._condition.bytes_left, min(PART, held.manifest.size - PART * self._fetched) if held else 0
+        left, size = self._condition.bytes_left, _part_size(held.manifest, self._fetched) if held else 0
         wanted = goal.release, self._fetched + 1 if held else 0
         if self._condition.resting:
             self._waits = self._condition.resting
@@ -210,6 +237,15 @@ class Updater:
             return
         self._served = report
         self.holdings = replace(self.holdings, report=None if report.verdict == "failed" else report)
+
+
+def _part_size(manifest: Manifest, number: int) -> int:
+    """At most; counted from 0."""
+    for _, size, parts in manifest.files:
+        if number < len(parts):
+            return min(PART, size - PART * number)
+        number -= len(parts)
+    return 0
 
 
 def _said(goal: Aim, report: Report, to_serve: bool) -> str:
