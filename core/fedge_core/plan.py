@@ -80,6 +80,8 @@ class Stage(Struct, frozen=True, array_like=True):
     then: str | None = None
     most: Annotated[int, Meta(ge=MIN_SAMPLES)] | None = None
     paired: bool = False
+    first_round: int = 0  # it is skipped before this one,
+    last_round: int | None = None  # and after this one
 
 
 class Upload(Struct, frozen=True, array_like=True):

@@ -57,6 +57,8 @@ class Stages:
     def run(self, plan: Plan, data: Dataset, spending: Spending | None) -> Effort:
         effort = Effort()
         for stage in plan.stages:
+            if not stage.first_round <= self._task.round <= (stage.last_round or self._task.round):
+                continue
             if stage.over is None:
                 self._run(stage.graph, {})
             elif len(samples := getattr(data, stage.over)) < MIN_SAMPLES:

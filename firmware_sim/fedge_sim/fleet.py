@@ -37,6 +37,7 @@ from fedge_sim.dispatch import Dispatcher, Order
 from fedge_sim.errands import clear_bench
 from fedge_sim.links import Line
 from fedge_sim.population import Kind, kinds_of
+from fedge_sim.scarcity import Scarce
 from fedge_sim.workers import Workers
 
 # For a device and a frame to or from it, the seconds after which each copy arrives: none if the frame is lost.
@@ -282,7 +283,9 @@ class VirtualFleet:
             awake.foreseen.waiting, awake.foreseen = False, None
 
     def _place(self, device: _Device, work: Work) -> Order:
-        return self._dispatcher.place(work, self._boards[device.name].source, device.kind.board)
+        source, share = self._boards[device.name].source, self._job.simulation.labels
+        source = Scarce(source, share, self._job.seed, device.name) if share < 1 else source
+        return self._dispatcher.place(work, source, device.kind.board)
 
     def _start(self, device: _Device, awake: _Awake, work: Work) -> None:
         if awake.foreseen and awake.foreseen.work == work:

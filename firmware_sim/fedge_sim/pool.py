@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Dataset, Integers, Samples, joined
+from fedge_agent.data.unlabelled import labelled
 from fedge_core.errors import JobError
 from fedge_core.job import Data, Job
 from fedge_core.plan import MIN_SAMPLES
@@ -33,9 +34,18 @@ class Share:
 
     def dataset(self, spec: Data, validation: float) -> Dataset:
         wholes = [(board.source.dataset(spec, validation), first, second) for board, first, second in self.picks]
-        train = _gathered([whole.train.where(chosen) for whole, chosen, _ in wholes], spec)
+        train = _gathered([_picked(whole.train, chosen, spec) for whole, chosen, _ in wholes], spec)
         rest = _gathered([whole.validation.where(chosen) for whole, _, chosen in wholes], spec)
-        return Dataset(train, rest, joined([train, rest]), (), wholes[0][0].cache)
+        return Dataset(train, rest, joined([train.where(labelled(train)), rest]), (), wholes[0][0].cache)
+
+
+def _picked(train: Samples, chosen: Integers, spec: Data) -> Samples:
+    """Only labelled samples are dealt. Each brings its part of the folder's unlabelled ones, which follow them."""
+    if not spec.unlabelled or not len(chosen):
+        return train.where(chosen)
+    known = len(labelled(train))
+    brought = np.isin(np.arange(len(train) - known) * known // max(len(train) - known, 1), chosen)
+    return train.where(np.concatenate([chosen, known + np.flatnonzero(brought)]))
 
 
 def _gathered(parts: Sequence[Samples], spec: Data) -> Samples:
@@ -157,7 +167,9 @@ class Deal(Mapping[str, Board]):
         train, validation = [], []
         for board in self._pool:
             dataset = board.source.dataset(job.data, job.evaluation.validation)
-            train.append(np.array(dataset.train.labels[:]))
+            train.append(np.array(dataset.train.labels[:])[labelled(dataset.train)])
+            if len(dataset.train) and not len(train[-1]):
+                self.notes.append(f"{board.domain} has no labels, so none of it is dealt out")
             validation.append(np.array(dataset.validation.labels[:]))
             self.notes += [f"{board.domain}: {note}" for note in dataset.notes]
         return train, validation

@@ -36,7 +36,11 @@ def settled(job: Job) -> Job:
     training = replace(job.training, **(missing | fixed), method="+".join(method.name for method in methods))
     settings = {method.name: asdict(_settings(method, job)) for method in methods}
     own = tuple(own for own in job.own_methods if own.name in settings)
-    job = replace(job, training=training, methods=settings, own_methods=own)
+    data = replace(job.data, unlabelled=any(method.unlabelled for method in methods))
+    if job.data.unlabelled and not data.unlabelled:
+        able = " or ".join(f'"{method.name}"' for method in METHODS.values() if method.unlabelled)
+        raise JobError(f'data.unlabelled: "{training.method}" learns only from labels; add {able} to training.method')
+    job = replace(job, data=data, training=training, methods=settings, own_methods=own)
     for method in methods:
         if method.obstacle and (reason := method.obstacle(job)):
             raise JobError(f'training.method "{method.name}" {reason}')

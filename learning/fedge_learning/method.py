@@ -46,6 +46,8 @@ class Hooks:
     # Given the step's tensors and those that the optimizer rewrote; gives the weights that it overrules.
     constrain: Callable[[Named, Named], Named] | None = None
     after: Routine = field(default_factory=Routine)
+    first_round: int = 0  # before this one, and after the last, the steps go without these hooks
+    last_round: int | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Method(Generic[S]):
     roles: tuple[str, ...] = ()  # each of which only one of a job's methods can have
     obstacle: Callable[[Job], str | None] | None = None  # why it cannot do a job, in words that follow its name
     steps: bool = True  # or else `before` is all of the round, and it goes with no other method
+    unlabelled: bool = False  # it learns from `batch/u`, and so sets `data.unlabelled`
     order: int = 0  # methods apply from the lowest on, and otherwise as the table lists them
 
 

@@ -28,6 +28,7 @@ class Network:
     def __init__(self, job: Job, source: Source | None) -> None:
         self.shape = job.data.sample_shape
         self.front, self.task = front_of(job), task_of(job.data)
+        self.paired = job.data.unlabelled  # a step's labelled batch may be masked out
         self.statistics: list[str] = []
         name = job.model.settled(job.data).name.rpartition(":")[2]
         with seeded(job.seed) as self.draws:

@@ -21,8 +21,9 @@ from fedge_learning import private_step
 from fedge_learning.choice import methods_of
 from fedge_learning.method import Hooks, Method
 from fedge_learning.network import Network
+from fedge_learning.periods import steps_by_period
 from fedge_learning.routine import Routine
-from fedge_learning.step import steps, trained
+from fedge_learning.step import trained
 
 
 def device(network: Network, job: Job, parts: int = 1) -> Routine:
@@ -53,7 +54,7 @@ def device(network: Network, job: Job, parts: int = 1) -> Routine:
         exchange += Routine({}, {CLIPPED: torch.zeros(1)}, (), (Upload(CLIPPED, Exact(), "sum", "aggregate", "train"),))
     if job.privacy.per_sample:
         return before + private_step.steps(network, job, hooks) + exchange + after
-    routine = before + steps(network, job.training, hooks, parts) + exchange + after
+    routine = before + steps_by_period(network, job, hooks, parts) + exchange + after
     if job.privacy.per_device:  # every device counts the same, and the coordinator divides by a number fixed beforehand
         return replace(routine, uploads=tuple(changed(upload, reduce="sum") for upload in routine.uploads))
     return routine

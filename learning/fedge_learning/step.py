@@ -110,7 +110,8 @@ def loss_of(network: Network, state: State, x: Tensor, hooks: Sequence[Hooks]) -
     scores = seen.scores
     for each in hooks:
         scores = each.adjust(state, scores) if each.adjust else scores
-    loss = network.task.losses(state, scores).mean()
+    losses = network.task.losses(state, scores)
+    loss = (losses * state["batch/mask"] if network.paired else losses).mean()
     for each in hooks:
         loss = loss + each.penalty(state, seen) if each.penalty else loss
     state.update(seen.statistics)

@@ -52,6 +52,7 @@ class Simulation(Traits, frozen=True, kw_only=True):
     samples: Annotated[int, Meta(ge=10, le=MAX_DEALT)] | None = None
     alpha: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     shards: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    labels: Share = 1.0
 
     def __post_init__(self) -> None:
         if (total := sum(group.share or 0 for group in self.groups)) > 1.001:

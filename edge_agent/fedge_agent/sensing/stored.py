@@ -25,7 +25,7 @@ Span = tuple[int, int, int, str]
 
 
 class StoreSource(ABC):
-    """A source of samples that is loaded again when the samples that the job uses change. `hint` is another way to label."""
+    """A source of samples that is loaded again when those of use to the job change. `hint` is another way to label."""
 
     def __init__(self, folder: Path, hint: str = "") -> None:
         self._folder, self._hint = folder, hint
@@ -54,9 +54,8 @@ class StoreSource(ABC):
         if spec and spec.blank is not None:
             window = spec.window or 1
             bare = deque((span for span in _unlabelled(store) if span[1] - span[0] >= window), MOST_SPANS)
-            spans = sorted(
-                [*spans, *_latest(reversed(bare), MOST_UNLABELLED * stride_of(window, spec.stride) + window)]
-            )
+            room = (MOST_UNLABELLED - 1) * stride_of(window, spec.stride) + window
+            spans = sorted([*spans, *_latest(reversed(bare), room)])
         if spans:
             return store, spans
         if not store.counts()["stored"]:

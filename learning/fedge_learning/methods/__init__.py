@@ -5,6 +5,7 @@ from typing import Any
 from fedge_learning.method import Method
 from fedge_learning.methods.bin import BIN
 from fedge_learning.methods.ccst import CCST
+from fedge_learning.methods.consistency import CONSISTENCY
 from fedge_learning.methods.equal import EQUAL
 from fedge_learning.methods.fedadam import FEDADAM
 from fedge_learning.methods.fedadg import FEDADG
@@ -22,6 +23,7 @@ from fedge_learning.methods.fpl import FPL
 from fedge_learning.methods.ga import GA
 from fedge_learning.methods.mixstyle import MIXSTYLE
 from fedge_learning.methods.moon import MOON
+from fedge_learning.methods.pretrain import PRETRAIN
 from fedge_learning.methods.randomize import RANDOMIZE
 from fedge_learning.methods.ridge import RIDGE
 from fedge_learning.methods.scaffold import SCAFFOLD
@@ -55,6 +57,9 @@ _TABLE: list[Method[Any]] = [
     FEDADG,
     FPL,
     BIN,
+    # Few labels
+    PRETRAIN,
+    CONSISTENCY,
     # Aggregation
     EQUAL,
     GA,
