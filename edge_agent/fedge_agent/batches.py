@@ -6,7 +6,7 @@ import numpy as np
 
 from fedge_agent.data.samples import Integers, Samples
 from fedge_agent.data.unlabelled import has_label, labelled
-from fedge_core.job.data import UNLABELLED
+from fedge_core.job.data import UNLABELLED, Data
 from fedge_core.plan import MIN_SAMPLES, PAIRED
 from fedge_core.tensors import Tensors
 
@@ -31,6 +31,12 @@ def paired(samples: Samples, size: int, others: int, parts: int, order: np.rando
         mask = has_label(y) & enough  # the store may have put an unlabelled sample in the place of a lost one
         y = np.where(mask, y, 0 if y.dtype.kind == "f" else UNLABELLED)
         yield {"batch/x": x, "batch/y": y, "batch/mask": mask.astype(np.float32), PAIRED: samples.take(indices)[0]}
+
+
+def remarks(train: Samples, spec: Data) -> tuple[str, ...]:
+    if not spec.unlabelled or not 0 < len(labelled(train)) < MIN_SAMPLES:
+        return ()
+    return (f"fewer than {MIN_SAMPLES} training samples have a label, so it trains as if none had",)
 
 
 def _drawn(count: int, size: int, parts: int, order: np.random.Generator) -> Iterator[Integers]:

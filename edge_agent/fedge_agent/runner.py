@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from fedge_agent import overtime
+from fedge_agent.batches import remarks
 from fedge_agent.carried import RESIDUAL, recalled, renewed
 from fedge_agent.data.samples import Dataset
 from fedge_agent.discretion import UNFIT
@@ -125,7 +126,11 @@ class Runner:
         carried = {RESIDUAL + name: value for name, value in residuals.items()} | kept
         blob = shelf.put(tensors.dump(carried)) if carried and task.plan == "train" else None
         counts = {split: count for split, count in samples.items() if count >= MIN_SAMPLES}
-        said = data.notes if data and task.plan != "train" and not task.budget else ()
+        said = (
+            data.notes + remarks(data.train, program.job.data)
+            if data and task.plan != "train" and not task.budget
+            else ()
+        )
         notes = tuple(note[:MAX_TEXT] for note in said[:MAX_NOTES])
         stopwatch.released(program, plan)
         effort = replace(effort, total=round(1000 * stopwatch.seconds()))

@@ -100,6 +100,8 @@ def _named(name: str, key: str, job: Job) -> Method[Any]:
 def _clash(first: Method[Any], second: Method[Any]) -> str:
     if alone := [method.name for method in (first, second) if not method.steps]:
         return f"{alone[0]} takes no training steps, so there is nothing for another method to change"
+    if {first.unlabelled, second.unlabelled} == {True, False}:
+        return "one takes unlabelled samples, and the other needs a label for each"
     return next((f"each would be {role}" for role in first.roles if role in second.roles), "")
 
 

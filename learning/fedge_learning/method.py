@@ -68,7 +68,7 @@ class Method(Generic[S]):
     roles: tuple[str, ...] = ()  # each of which only one of a job's methods can have
     obstacle: Callable[[Job], str | None] | None = None  # why it cannot do a job, in words that follow its name
     steps: bool = True  # or else `before` is all of the round, and it goes with no other method
-    unlabelled: bool = False  # it learns from `batch/u`, and so sets `data.unlabelled`
+    unlabelled: bool | None = None  # true if it learns from `batch/u`, and false if every sample needs a label
     order: int = 0  # methods apply from the lowest on, and otherwise as the table lists them
 
 

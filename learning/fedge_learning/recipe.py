@@ -25,7 +25,7 @@ def recipe_for(job: Job) -> Recipe:
     # A target may be the very size or speed of a signal. And an MLP has to learn each shifted sample anew.
     if job.data.task == "classification" and (kind := kind_of(job)) and job.model.settled(job.data).name != "mlp":
         bolder = {} if kind == "images" else {"lr": 0.2, "server_momentum": 0.7}
-        return Recipe(("fedavgm", "randomize", "smoothing"), STEPS | bolder)
+        return Recipe(("fedavgm", "randomize", "smoothing", *["consistency"] * job.data.unlabelled), STEPS | bolder)
     return Recipe(("fedavgm",), STEPS)
 
 

@@ -18,7 +18,6 @@ Strength = Annotated[float, Meta(gt=0, le=3)]
 
 # Speed moves resonances, and a flip is all or nothing.
 SCALED = "rotation", "gain", "channel_gain", "noise", "zoom", "shift", "light", "colour"
-NEED_EVERY_LABEL = "fediir", "fedsr", "fedadg", "fpl"
 
 
 def obstacle(job: Job) -> str | None:
@@ -26,8 +25,6 @@ def obstacle(job: Job) -> str | None:
         return f'is for classification and regression, and data.task is "{job.data.task}"'
     if job.model.backbone:
         return "changes images, and model.backbone leaves only features"
-    if other := next((name for name in NEED_EVERY_LABEL if name in job.methods), None):
-        return f'takes unlabelled samples, and "{other}" needs a label for each'
     return randomize.obstacle(replace(job, methods={"randomize": asdict(_usual(job))}))
 
 

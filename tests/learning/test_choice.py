@@ -11,14 +11,17 @@ from fedge_learning.choice import settled
 from fedge_learning.methods import METHODS
 
 OPTIMIZERS, WEIGHTS = ("fedavgm", "fedadam", "fedyogi", "feddyn"), ("equal", "ga")
+UNLABELLED, LABELLED = ("pretrain", "consistency"), ("fedsr", "fediir", "fedadg", "fpl")
 REFUSED = {
     *map(frozenset, [*combinations(OPTIMIZERS, 2), WEIGHTS, ("scaffold", "feddyn")]),
     *(frozenset(("ridge", name)) for name in METHODS if name != "ridge"),
+    *map(frozenset, product(UNLABELLED, LABELLED)),
 }
-# Between them, these hold every pair that is not refused.
+# Between them, these hold every pair that is not refused. Each has the methods for few labels, or those that they bar.
 LARGEST = [
     [*chosen, *(name for name in METHODS if not any({name, one} in REFUSED or name == one for one in chosen))]
-    for chosen in product(OPTIMIZERS, WEIGHTS)
+    for number, optimizer in enumerate(OPTIMIZERS)
+    for chosen in zip([optimizer] * 2, WEIGHTS, ["pretrain", "fpl"][:: (-1) ** number], strict=True)
 ]
 
 

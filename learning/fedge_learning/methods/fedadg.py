@@ -65,4 +65,4 @@ def _verdicts(tensors: Named, projected: Tensor) -> Tensor:
     return (leaky_relu(hidden) @ tensors[DISCRIMINATOR + "output"] + tensors[DISCRIMINATOR + "bias"]).sigmoid()
 
 
-FEDADG = Method("fedadg", Settings, device, grid={"methods.fedadg.weight": (0.18, 0.05, 1.0)})
+FEDADG = Method("fedadg", Settings, device, grid={"methods.fedadg.weight": (0.18, 0.05, 1.0)}, unlabelled=False)

@@ -72,4 +72,6 @@ def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Pr
     return replace(proposal, changes=proposal.changes | {FLEET: change}, memory=memory)
 
 
-FEDIIR = Method("fediir", Settings, device, server, grid={"methods.fediir.penalty": (0.001, 0.01, 0.1)})
+FEDIIR = Method(
+    "fediir", Settings, device, server, grid={"methods.fediir.penalty": (0.001, 0.01, 0.1)}, unlabelled=False
+)

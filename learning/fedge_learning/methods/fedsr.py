@@ -54,4 +54,4 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
 
 
 GRID = {"methods.fedsr.l2": (0.001, 0.0001, 0.01), "methods.fedsr.cmi": (0.001, 0.01, 0.1)}
-FEDSR = Method("fedsr", Settings, device, grid=GRID)
+FEDSR = Method("fedsr", Settings, device, grid=GRID, unlabelled=False)

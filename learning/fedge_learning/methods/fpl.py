@@ -97,4 +97,6 @@ def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Pr
 
 GRID = {"methods.fpl.weight": (0.1, 0.03, 1.0), "methods.fpl.temperature": (0.02, 0.1, 0.5)}
 # A cosine over a low temperature is steep where features are small.
-FPL = Method("fpl", Settings, device, server, defaults={"clip": 5.0}, grid=GRID, obstacle=needs_classes)
+FPL = Method(
+    "fpl", Settings, device, server, defaults={"clip": 5.0}, grid=GRID, obstacle=needs_classes, unlabelled=False
+)

@@ -25,9 +25,9 @@ from fedge_learning.passes import Pass, forward, head_of
 
 
 class Settings(Section, frozen=True):
-    share: Annotated[float, Meta(gt=0, le=1)] = 0.33  # of the rounds
+    share: Annotated[float, Meta(gt=0, le=1)] = 0.4  # of the rounds
     weight: Positive = 0.5
-    temperature: Annotated[float, Meta(ge=0.01, le=10)] = 0.2
+    temperature: Annotated[float, Meta(ge=0.01, le=10)] = 0.5  # lower ones also push a class's own samples apart
     strength: views.Strength = 1.0
     erase: Fraction = 0.0
 
@@ -68,7 +68,7 @@ PRETRAIN = Method(
     Settings,
     device,
     defaults={"clip": 5.0},
-    grid={"methods.pretrain.share": (0.33, 0.67, 1.0)},
+    grid={"methods.pretrain.share": (0.4, 0.2, 0.7)},
     obstacle=views.obstacle,
     unlabelled=True,
 )
