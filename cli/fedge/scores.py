@@ -3,18 +3,14 @@
 from collections.abc import Mapping
 
 from fedge_coordinator.status import Status
-from fedge_core.tasks import METRICS, Kind, scored_as
+from fedge_core.tasks import METRICS, TASKS, Kind, scored_as
 
 MARGIN = 0.02  # by which a model must beat the trivial answer: in a share, such as accuracy, or as a share of its error
 
 
 def metrics(values: Mapping[str, float]) -> str:
     kind = scored_as(values)
-    parts = [
-        _named(name, values[name], 2 if _pooled(values) else 1)
-        for name in (kind.metrics if kind else ())
-        if name in values
-    ]
+    parts = [_named(name, values[name], 2 if _pooled(values) else 1) for name in METRICS if name in values]
     parts += [f"R² {values['r2']:.3f}"] if "r2" in values else []
     said = ", ".join([*parts, f"loss {values['loss']:.3f}" if "loss" in values else "with privacy noise"])
     return f"the devices' mean {said}" if kind and not _pooled(values) else said
@@ -39,7 +35,8 @@ def summary(status: Status) -> list[str]:
         score, where = _named(kind.headline, scored[kind.baseline]), "held out" if status.holdout else "on validation"
         lines.append(f"baseline    {score} {where}, by always {kind.trivial}")
     if status.state == "done" and (kind := _pooled(status.validation)) and _is_trivial(status.validation, kind):
-        lines.append(f"warning     this is no better than always {kind.trivial}; try a lower training.lr")
+        remedy = "" if kind is TASKS["anomaly"] else "; try a lower training.lr"
+        lines.append(f"warning     this is no better than always {kind.trivial}{remedy}")
     return lines
 
 

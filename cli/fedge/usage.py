@@ -29,4 +29,17 @@ USAGE: dict[TaskName, Usage] = {
         lambda data: [f"`value`, `[batch, 1]`: {span(data.label)}, in the unit that it had in training."],
         ('for answer in session.run(["value"], {"x": x})[0]:', '    print(metadata["target"], "=", answer[0])'),
     ),
+    "anomaly": Usage(
+        lambda data: [
+            "`score`, `[batch, 1]`: the sample's distance from normal running, over the fleet's threshold.",
+            "",
+            "`anomalous`, `[batch, 1]`: 1 where that is above 1, and else 0. Single samples often are by chance. "
+            f"fedge starts an alarm when {data.alarms.start} of the latest {data.alarms.span} are, and ends it after "
+            f"{data.alarms.end} in a row that are not.",
+        ],
+        (
+            'for score, anomalous in zip(*session.run(["score", "anomalous"], {"x": x})):',
+            '    print(f"{score[0]:.2f}", "anomalous" if anomalous[0] else "normal")',
+        ),
+    ),
 }

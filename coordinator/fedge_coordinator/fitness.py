@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def headline(job: Job) -> Metric:
-    return METRICS[TASKS[job.data.task].headline]
+    kind = TASKS[job.data.task]
+    return METRICS[kind.int8 or kind.headline]
 
 
 def cost(candidate: Candidate, job: Job) -> float:

@@ -18,6 +18,7 @@ from fedge_core.backbone import PART, cut_up
 from fedge_core.disk import write_atomically
 from fedge_core.errors import CompileError, JobError
 from fedge_core.job import Job
+from fedge_core.job.model import DETECTOR
 from fedge_core.messages import MAX_PARTS
 from fedge_core.plan import Backbone, Spec
 from fedge_export import frozen
@@ -50,7 +51,7 @@ def freeze(job: Job, cache: Path) -> tuple[Job, Backbone, Cut]:
         raise JobError(
             "model.unfreeze makes the last blocks the model, so it cannot go with model.name, args or narrower"
         )
-    if model.name not in ("auto", "mlp") and not model.file:
+    if model.name not in ("auto", "mlp", DETECTOR) and not model.file:
         raise JobError(f'model.name: the head of a backbone is "mlp" or "file.py:Class", and not "{model.name}"')
     if not model.unfreeze:
         _on_features(job, (1,))  # so that a method is refused before anything is fetched

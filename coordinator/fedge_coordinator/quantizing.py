@@ -31,6 +31,7 @@ from fedge_core.plan import (
     Upload,
     pack_program,
 )
+from fedge_core.tasks import TASKS
 from fedge_core.tensors import Array, layout_of
 from fedge_export import half, probes, ranges
 from fedge_export.anatomy import Anatomy
@@ -65,7 +66,8 @@ def calibration_for(
 ) -> tuple[Calibration, dict[str, bytes]]:
     """Its record and its blobs. A model that cannot be calibrated can still be trained."""
     calibration, blobs = Calibration(), dict[str, bytes]()
-    values = {**values, **novelty.Gauge(network).placeholders()}
+    gauged = TASKS[job.data.task].novelty
+    values = {**values, **(novelty.Gauge(network).placeholders() if gauged else {})}
     with _noting_trouble(calibration):
         anatomy = Anatomy(traced(Predictor(network, values), network, values))
         blobs[TEMPLATE] = anatomy.template.SerializeToString()
@@ -77,7 +79,7 @@ def calibration_for(
             calibration.layers = tuple(layer.name for layer in anatomy.layers.values())
             calibration.bounds = tuple(anatomy.bounds.get(name, (-inf, inf)) for name in anatomy.points)
         with suppress(CompileError):  # the model is for the torch engine
-            more, compiled = _for_novelty(network, job, values, cache, main.source)
+            more, compiled = _for_novelty(network, job, values, cache, main.source) if gauged else ({}, {})
             routines |= {name: routines.get(name, Routine()) + routine for name, routine in more.items()}
             graphs |= compiled
         if routines:

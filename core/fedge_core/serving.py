@@ -15,6 +15,7 @@ class Drift(Struct, frozen=True, array_like=True):
     inputs: Annotated[int, Meta(ge=10, le=2**62)]
     unknown: Annotated[int, Meta(ge=0, le=100)]  # percent
     novelty: Annotated[float, Meta(ge=0, le=100)]  # the geometric mean
+    alarms: Count | None = None  # boards in alarm. None unless the release finds anomalies: then those are of scores
 
 
 class Serving(Struct, frozen=True, array_like=True):

@@ -6,7 +6,7 @@ A task's halves are in `fedge_learning.tasks`, which trains and scores, and `fed
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-TaskName = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression", "anomaly"]
 
 
 class Metric(NamedTuple):
@@ -28,6 +28,8 @@ class Kind(NamedTuple):
     classes: int  # the fewest in `data.classes`; 0 if it takes none
     measure: str  # what a canary calls 1 less its samples' mean error; empty if errors are in the target's deviations
     data: tuple[str, ...] = ("timeseries", "table", "images", "arrays")
+    novelty: bool = True  # whether its exported model has that output too
+    int8: str = ""  # the metric that int8 is judged by, if not the headline
 
     @property
     def headline(self) -> str:
@@ -39,6 +41,10 @@ METRICS = {
     "macro_f1": Metric("macro F1", True),
     "mae": Metric("MAE", False),
     "rmse": Metric("RMSE", False),
+    "auroc": Metric("AUROC", True),
+    "caught": Metric("anomalies caught", True),
+    "passed": Metric("normal passed", True),
+    "balanced": Metric("balanced accuracy", True),
 }
 
 TASKS: dict[TaskName, Kind] = {
@@ -46,6 +52,16 @@ TASKS: dict[TaskName, Kind] = {
         ("accuracy", "macro_f1"), "majority", "answering the commonest class", ("probabilities",), 2, "accuracy"
     ),
     "regression": Kind(("mae", "rmse"), "baseline_mae", "answering the training mean", ("value",), 0, ""),
+    "anomaly": Kind(
+        ("auroc", "caught", "passed"),
+        "chance",
+        "giving the same score",
+        ("score", "anomalous"),
+        0,
+        "accuracy",
+        novelty=False,
+        int8="balanced",
+    ),
 }
 
 

@@ -10,12 +10,14 @@ import numpy as np
 from fedge_agent.camera.url import Camera
 from fedge_agent.data.files import unlabelled
 from fedge_agent.data.own import Reader
+from fedge_agent.data.samples import Floats, Integers
 from fedge_agent.origins import is_live, shown
 from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.capture import SerialSensor
 from fedge_agent.sensing.clock import uptime
 from fedge_agent.sensing.settings import is_serial
+from fedge_agent.serving.alarms import Debouncer
 from fedge_agent.serving.answers import Unknown, given_out, predictions
 from fedge_agent.serving.cutting import Inputs, cutter_for
 from fedge_agent.serving.model import Model
@@ -30,10 +32,16 @@ def predict(path: Path, data: Path | str | Reader, unknown: Unknown, device: str
     if unknown not in ("mark", "answer"):
         raise FedgeError(f'--unknown takes mark or answer, not "{unknown}"')
     model = Model(path, device=device)
+    alarms = Debouncer()
+
+    def answered(file: Path | str, rows: Integers, x: Floats) -> Iterator[Prediction]:
+        alarms.mark(found := predictions(model.spec, file, rows, model.run(x)), model.spec.alarms)
+        return given_out(model.spec, found, unknown)
+
     if isinstance(data, str) and is_live(data):
         name = shown(data)
         for (rows, x), arrived in live_inputs(data, model.spec):
-            for prediction in given_out(model.spec, predictions(model.spec, name, rows, model.run(x)), unknown):
+            for prediction in answered(name, rows, x):
                 prediction.time = arrived
                 yield prediction
         return
@@ -42,7 +50,7 @@ def predict(path: Path, data: Path | str | Reader, unknown: Unknown, device: str
     for file, samples in unlabelled(Path(data), model.spec, data if isinstance(data, Reader) else None):
         for start in range(0, len(samples), size):
             x, rows = samples.take(np.arange(start, min(start + size, len(samples))))
-            yield from given_out(model.spec, predictions(model.spec, file, rows, model.run(x)), unknown)
+            yield from answered(file, rows, x)
 
 
 def live_inputs(origin: str, spec: Data) -> Iterator[tuple[Inputs, float]]:

@@ -1,6 +1,7 @@
 """What a model says of one sample."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -19,6 +20,9 @@ class Prediction(Struct, omit_defaults=True, gc=False):
     label: str | None = None
     probabilities: dict[str, float] | None = None
     value: float | None = None
+    score: float | None = None  # of a detector of anomalies, as are the next two
+    anomalous: bool | None = None  # whether that is over 1
+    alarm: Literal["start", "on", "end"] | None = None
     unknown: bool | None = None  # None if the model cannot tell
     novelty: float | None = None  # above 1 it is unknown; so it is, with no novelty, if its outputs are not numbers
     time: float | None = None  # from a live source: the Unix time at which its last sample had arrived

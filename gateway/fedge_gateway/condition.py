@@ -46,6 +46,8 @@ def _pooled(each: list[Serving]) -> Serving | None:
         inputs = [one.inputs for one in drifts]
         unknown = sum(one.unknown * one.inputs for one in drifts) / sum(inputs)
         novelty = exp(sum(log(max(one.novelty, 0.01)) * one.inputs for one in drifts) / sum(inputs))
-        drift = Drift(min(sum(inputs), MAX_NUMBER), round(unknown), float(f"{novelty:.2g}"))
+        counted = [one.alarms for one in drifts if one.alarms is not None]
+        alarms = min(sum(counted), MAX_NUMBER) if counted else None
+        drift = Drift(min(sum(inputs), MAX_NUMBER), round(unknown), float(f"{novelty:.2g}"), alarms)
     trouble = next((one.trouble for one in each if one.trouble), "")
     return Serving(release, trouble, min(sum(one.missed for one in each), MAX_NUMBER), drift)

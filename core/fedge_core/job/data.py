@@ -8,11 +8,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from fedge_core.errors import nearest
+from fedge_core.job.alarms import Alarms
 from fedge_core.job.section import Count, Positive, Section, Text
 from fedge_core.tasks import TASKS, TaskName
 
 MAX_SAMPLE_VALUES = 2**24
 UNLABELLED = -1  # in place of a class
+NORMAL, ANOMALOUS = 0, 1  # the labels of anomaly detection
+CONTAMINATION = 0.05
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 Values = Annotated[tuple[Text | int | float, ...], Meta(min_length=1, max_length=1000)]
@@ -44,6 +47,9 @@ class Data(Section, frozen=True, kw_only=True):
     units: dict[Text, Text] = field(default_factory=dict)  # by column
     normalize: bool = True
     unlabelled: bool = False  # samples with no label train too
+    normal: Annotated[tuple[Text | int, ...], Meta(max_length=1000)] = ()  # labels; any other marks an anomaly
+    contamination: Annotated[float, Meta(ge=0, le=0.3)] = CONTAMINATION  # of what passes for normal, at most
+    alarms: Alarms = Alarms()
 
     def __post_init__(self) -> None:
         self._check_labels()
@@ -78,6 +84,11 @@ class Data(Section, frozen=True, kw_only=True):
         task = TASKS[self.task]
         if self.kind not in task.data:
             raise ValueError(f'data.task "{self.task}" needs data.kind to be {" or ".join(task.data)}')
+        for key, default in ("normal", ()), ("contamination", CONTAMINATION), ("alarms", Alarms()):
+            if getattr(self, key) != default and not self.watches:
+                raise ValueError(f'data.{key} goes with data.task = "anomaly"')
+        if self.watches and self.classes:
+            raise ValueError('data.task = "anomaly" has no data.classes; list the normal ones in data.normal')
         if not task.classes:
             for key in "classes", "label_values":
                 if getattr(self, key):
@@ -94,13 +105,28 @@ class Data(Section, frozen=True, kw_only=True):
         _distinct((label for label, _ in self.labels), "data.classes and data.label_values")
 
     @property
+    def watches(self) -> bool:
+        """Whether it is for anomalies, where a sample is normal unless its label says otherwise."""
+        return self.task == "anomaly"
+
+    @property
+    def named(self) -> bool:
+        """Whether labels are names, which become whole numbers."""
+        return bool(self.classes) or self.watches
+
+    @property
+    def in_column(self) -> bool:
+        """Whether labels are read from the column `label`."""
+        return self.label_from == "column" and (bool(self.normal) or not self.watches)
+
+    @property
     def class_names(self) -> tuple[str, ...]:
         return tuple(map(str, self.classes))
 
     @property
     def labels(self) -> list[tuple[str, int]]:
         """Each label that means a class, and that class's position."""
-        return [
+        return [(str(label), NORMAL) for label in self.normal] + [
             (label, index)
             for index, name in enumerate(self.class_names)
             for label in dict.fromkeys([name, *map(str, self.label_values.get(name, ()))])
@@ -109,6 +135,8 @@ class Data(Section, frozen=True, kw_only=True):
     @property
     def blank(self) -> float | None:
         """The label of a sample that has none, or None if it is left out."""
+        if self.watches:
+            return NORMAL
         if not self.unlabelled:
             return None
         return UNLABELLED if self.classes else nan
@@ -120,7 +148,7 @@ class Data(Section, frozen=True, kw_only=True):
 
     @property
     def used_columns(self) -> tuple[str, ...]:
-        label = [self.label] if self.label_from == "column" else []
+        label = [self.label] if self.in_column else []
         return (*self.features, *label, *([self.time] if self.time else []))
 
     @property

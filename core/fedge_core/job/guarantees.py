@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import json
 
 from fedge_core.errors import JobError
-from fedge_core.job import Job
+from fedge_core.job import Job, anomalies
 from fedge_core.job.own_method import entries
 from fedge_core.job.privacy import Privacy
 
@@ -113,6 +113,7 @@ def defaults(privacy: Privacy) -> dict[str, Any]:
 
 def require(job: Job) -> None:
     """A `JobError` if the job makes a choice that would void a guarantee that it asks for."""
+    anomalies.require(job)
     for guarantee in GUARANTEES:
         if not guarantee.asked(job.privacy):
             continue

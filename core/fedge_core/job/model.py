@@ -11,6 +11,7 @@ from fedge_core.job.data import Data
 from fedge_core.job.section import Count, Section, Text, Whole
 
 BY_AXES = {2: "cnn1d", 3: "cnn2d"}  # of a sample
+DETECTOR = "mixture"  # the model for anomalies, and the method that fits it
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/model, and perhaps a revision
 
 
@@ -38,6 +39,8 @@ class Model(Section, frozen=True, kw_only=True):
         """With the built-in model that suits the data, if none is named. A backbone's is one linear layer."""
         if self.unfreeze:
             return self
+        if data.task == "anomaly" and self.name == "auto":
+            return replace(self, name=DETECTOR)
         if self.backbone and self.name in ("auto", "mlp"):
             return replace(self, name="mlp", args={"hidden": []} | self.args)
         return replace(self, name=BY_AXES.get(len(data.sample_shape), "mlp")) if self.name == "auto" else self

@@ -88,7 +88,7 @@ def read(reading: Reading) -> Iterator[Rows]:
         ys: Iterator[NDArray[Any] | None] = repeat(None)
         by_position = False
         label = spec.label if spec.label in archive else "y"
-        in_column = reading.labels and spec.label_from == "column"
+        in_column = reading.labels and spec.in_column
         if in_column and label not in archive and spec.blank is not None:
             reading.lacks_labels()
             ys = repeat(np.array(np.nan if reading.labels and reading.labels.type is np.float32 else ""))

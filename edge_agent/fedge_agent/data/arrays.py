@@ -111,7 +111,7 @@ def texts_of(values: Array) -> list[str]:
 def _labels(y: Array, count: int, by_position: bool, reading: Reading) -> Targets:
     source, names = reading.source, reading.spec.class_names
     y = y.reshape(count) if y.ndim else np.broadcast_to(y, count)
-    if not names:
+    if not reading.spec.named:
         return _floats(y, "y", reading, may_lack=True)
     assert reading.labels
     if y.dtype.kind not in "biufUSO":

@@ -1,7 +1,7 @@
 """Labels as written in files, matched to the job's classes. A label is never guessed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
@@ -14,6 +14,7 @@ from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Integers
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
+from fedge_core.job.data import ANOMALOUS, NORMAL
 
 # Similarity as difflib measures it: "idel" to "idle" is 0.75, "abnormal" to "normal" 0.86, "lying" to "laying" 0.91.
 SIMILAR = 0.75
@@ -46,11 +47,11 @@ class Labels:
     """Numbers the labels of one device or file, and keeps track of those that are not among the classes."""
 
     def __init__(self, spec: Data, notes: Notes, unit: str) -> None:
-        self._classes = spec.class_names
+        self._classes, self._watches = spec.class_names or tuple(map(str, spec.normal)), spec.watches
         self._notes, self._blank = notes, spec.blank
         self.unit = unit
         self.names = Names(spec.labels)
-        self.type = np.int64 if spec.classes else np.float32
+        self.type = np.int64 if spec.named else np.float32
         self.met = Met()
 
     def fresh(self, notes: Notes) -> "Labels":
@@ -66,6 +67,8 @@ class Labels:
     def one(self, label: str, count: int, source: Source, line: int | None = None) -> int | float | None:
         """The class, or the target, that a label gives to `count` rows."""
         name = fold(label)
+        if self._watches:
+            return self._normal_or_not(label, count, source, line)
         if self._classes and (index := self.names.find(label)) is not None:
             self.met.classes.add(index)
             return index
@@ -112,7 +115,8 @@ class Labels:
         if self._classes and not met.classes and (met.strangers or self._blank is None):
             if not met.strangers:
                 raise data.error(self._notes.explain(f"no {self.unit} has a label"))
-            cause = f"no label is among the job's classes ({_some(self._classes)})"
+            known = "data.normal" if self._watches else "the job's classes"
+            cause = f"no label is among {known} ({_some(self._classes)})"
             if self._blank is not None:
                 cause += f', and files with no label belong at the top or in a folder "{UNSORTED[0]}"'
             raise data.error(f"{cause}; the labels found are {_some(list(met.strangers))}", cause)
@@ -125,16 +129,35 @@ class Labels:
                 source = Source(data.path if data.path.is_file() else data.path / file, file)
                 raise source.error(f"the label {quoted(name)} {cause}", f"a label {cause}", line)
 
+    def _normal_or_not(self, label: str, count: int, source: Source, line: int | None) -> int | None:
+        """Where the job names no normal labels, all is taken for normal."""
+        name, strangers = fold(label), self.met.strangers
+        if not self._classes or name in MISSING or self.names.find(label) is not None:
+            self.met.classes.add(NORMAL)
+            return NORMAL
+        if name not in strangers and len(strangers) < MOST_STRANGERS:
+            # A longer word, such as "unhealthy", is no slip.
+            others = [other for other in self.names.by_name if not name.endswith(other)]
+            strangers[name] = _resembled(name, others, MISSPELT), source.name, line
+        if name in strangers and strangers[name][0]:
+            self._stranger(name, count, source, line)
+            return None
+        return ANOMALOUS
+
     def _stranger(self, name: str, count: int, source: Source, line: int | None) -> None:
         strangers = self.met.strangers
         if name not in strangers and len(strangers) < MOST_STRANGERS:
-            # Names that differ in a digit, like fault1 and fault2, are no slips.
-            digits = re.findall(r"\d", name)
-            candidates = [other for other in self.names.by_name if re.findall(r"\d", other) == digits]
-            strangers[name] = next(iter(get_close_matches(name, candidates, 1, SIMILAR)), None), source.name, line
+            strangers[name] = _resembled(name, self.names.by_name, SIMILAR), source.name, line
         similar = strangers[name][0] if name in strangers else None
         reason = f"may be a misspelling of {quoted(similar)}" if similar else "is not among the job's classes"
         self._notes.add(count, self.unit, f"whose label {reason}", source, line)
+
+
+def _resembled(name: str, others: Iterable[str], least: float) -> str | None:
+    """Names that differ in a digit, like fault1 and fault2, are no slips."""
+    digits = re.findall(r"\d", name)
+    candidates = [other for other in others if re.findall(r"\d", other) == digits]
+    return next(iter(get_close_matches(name, candidates, 1, least)), None)
 
 
 def _similarity(first: str, second: str) -> float:

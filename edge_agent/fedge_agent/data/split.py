@@ -1,11 +1,12 @@
 """The split into training and validation. It goes by time, because overlapping windows leak across a random one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from pathlib import Path
 
 import numpy as np
 
-from fedge_agent.data.samples import Integers, Samples, Targets, entries, entry_type
+from fedge_agent.data.samples import Flags, Integers, Samples, Targets, entries, entry_type
 from fedge_agent.data.spool import Spool
 
 FEWEST_TO_SPLIT = 5
@@ -46,6 +47,19 @@ def split(samples: Samples, share: float, span: int, folder: Path | None = None)
         for index in (train.array(), validation.array())
     )
     return first_part, last_part
+
+
+def kept(folder: Path | None, *selections: tuple[Samples, Callable[[Integers, Targets], Flags]]) -> Samples:
+    """One selection after another, from samples of the same parts."""
+    found = copy(selections[0][0])
+    spool = Spool(entry_type(found.labels[:0].dtype), folder)
+    for samples, choose in selections:
+        for positions, labels in samples.chunks():
+            chosen = choose(positions, labels)
+            spool.add(entries(positions[chosen], labels[chosen]))
+    index = spool.array()
+    found.positions, found.labels = index["position"], index["label"]
+    return found
 
 
 def _groups(samples: Samples, labels: Targets) -> Integers:

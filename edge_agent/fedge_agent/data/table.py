@@ -44,7 +44,7 @@ def _names(values: tuple[str | float, ...]) -> Names:
 
 def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
     spec, source = reading.spec, reading.source
-    label = spec.label if reading.labels and spec.label_from == "column" else None
+    label = spec.label if reading.labels and spec.in_column else None
     used = [*spec.features, *filter(None, [label, spec.time])]
     optional = [label] if label and spec.blank is not None else []
     with opened(source) as text:
@@ -54,7 +54,7 @@ def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
         at = {name: header.position(name) for name in used if fold(name) in header.names}
         if label and label not in at:
             reading.lacks_labels()
-        numeric = [name for name in (*spec.channels, *([label] if label and not spec.classes else [])) if name in at]
+        numeric = [name for name in (*spec.channels, *([label] if label and not spec.named else [])) if name in at]
         values_known = [*(label for label, _ in spec.labels), *map(str, chain(*spec.categories.values()))]
         cells, decimals = Cells(text, header, values_known), Decimals(source, header.separator)
         for block in _finished(cells, header, numeric, reading):
@@ -67,7 +67,7 @@ def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
                 labels = reading.folder_labels(len(values))
             elif label not in at:
                 labels = np.full(len(values), spec.blank, reading.labels.type)
-            elif spec.classes:
+            elif spec.named:
                 labels = reading.labels.number(*block.coded(at[label]), source, block.lines)
             else:
                 labels = numbers[-1]

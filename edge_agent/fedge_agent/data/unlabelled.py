@@ -1,14 +1,12 @@
 """Samples with no label, which join the training split under `data.unlabelled`."""
 
-from collections.abc import Callable
-from copy import copy
 from pathlib import Path
 
 import numpy as np
 
-from fedge_agent.data.samples import Flags, Integers, Samples, Targets, entries, entry_type
-from fedge_agent.data.split import split
-from fedge_agent.data.spool import Spool
+from fedge_agent.data.normal import around_normal
+from fedge_agent.data.samples import Flags, Integers, Samples, Targets
+from fedge_agent.data.split import kept, split
 from fedge_core.job import Data
 from fedge_core.job.data import UNLABELLED
 
@@ -30,9 +28,11 @@ def labelled(samples: Samples) -> Integers:
 def divided(samples: Samples, spec: Data, share: float, folder: Path | None = None) -> tuple[Samples, Samples, Samples]:
     """Training, validation and all labelled samples. The labelled ones are split as if there were no others."""
     span = spec.window or 1
+    if spec.watches:
+        return around_normal(samples, share, span, folder)
     if not spec.unlabelled:
         return *split(samples, share, span, folder), samples
-    every = _kept(folder, (samples, lambda _, labels: has_label(labels)))
+    every = kept(folder, (samples, lambda _, labels: has_label(labels)))
     train, validation = split(every, share, span, folder)
     held = np.append(np.sort(validation.positions[:]), np.iinfo(np.int64).max)
 
@@ -41,17 +41,4 @@ def divided(samples: Samples, spec: Data, share: float, folder: Path | None = No
         clear: Flags = held[np.searchsorted(held, positions - span, side="right")] >= positions + span
         return clear & ~has_label(labels)
 
-    return _kept(folder, (train, lambda _, labels: has_label(labels)), (samples, free)), validation, every
-
-
-def _kept(folder: Path | None, *selections: tuple[Samples, Callable[[Integers, Targets], Flags]]) -> Samples:
-    """One selection after another, from samples of the same parts."""
-    kept = copy(selections[0][0])
-    spool = Spool(entry_type(kept.labels[:0].dtype), folder)
-    for samples, choose in selections:
-        for positions, labels in samples.chunks():
-            chosen = choose(positions, labels)
-            spool.add(entries(positions[chosen], labels[chosen]))
-    index = spool.array()
-    kept.positions, kept.labels = index["position"], index["label"]
-    return kept
+    return kept(folder, (train, lambda _, labels: has_label(labels)), (samples, free)), validation, every

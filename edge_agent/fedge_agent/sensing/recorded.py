@@ -176,7 +176,7 @@ class Recorded(StoreSource):
             if (assumed := streams[stream].assumed) and is_off_pace(*store.timing(first, stop), assumed):
                 notes.add(stop - first, "sample", f"that did not arrive at about {assumed:g} a second", source)
                 continue
-            if runs and runs[-1].stop == first and (target == last or not spec.classes):
+            if runs and runs[-1].stop == first and (target == last or not spec.named):
                 runs[-1].stop = stop
             else:
                 runs.append(Run(first, stop, streams[stream]))

@@ -52,4 +52,6 @@ def predictions(spec: Data, file: Path | str, rows: Integers, outputs: Outputs) 
 def given_out(spec: Data, found: Iterable[Prediction], unknown: Unknown) -> Iterator[Prediction]:
     """This comes last, since a shadow compares what the models really answered."""
     task = answers_for(spec)
+    if spec.alarms.only:
+        found = (each for each in found if each.alarm in ("start", "end"))
     return (task.withheld(each) if each.unknown and unknown == "answer" else each for each in found)

@@ -18,6 +18,7 @@ from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.fitting import latest_names, signals
 from fedge_agent.sensing.store import Store
 from fedge_agent.sensing.tap import Tap
+from fedge_agent.serving.alarms import Debouncer
 from fedge_agent.serving.answers import encoded, given_out
 from fedge_agent.serving.cutting import cutter_for
 from fedge_agent.serving.drift import Spells
@@ -49,7 +50,7 @@ class Server:
         self._lane: Lane | None = None
         self._outlet: Outlet | None = None
         self._shadowing: Shadowing | None = None
-        self._spells, self._feeding = Spells(), Lock()
+        self._spells, self._alarms, self._feeding = Spells(), Debouncer(), Lock()
         self._next = 1  # sample's number
         self._announced: int | None = None
 
@@ -115,6 +116,7 @@ class Server:
                 self._shadowing.lane.feed(first, block)
 
     def _answered(self, spec: Data, found: list[Prediction], seconds: float) -> None:
+        self._alarms.mark(found, spec.alarms)
         if self._outlet:
             self._outlet.put(map(encoded, given_out(spec, found, self._unknown)))
             if self._announced != (release := found[0].release):

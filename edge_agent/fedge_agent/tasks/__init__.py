@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
+from fedge_agent.tasks.anomaly import Anomaly
 from fedge_agent.tasks.classification import Classification
 from fedge_agent.tasks.regression import Regression
 from fedge_core.job import Data
@@ -52,7 +53,11 @@ class Answers(Protocol):
         """Each sample's group, if groups should also count equally."""
 
 
-ANSWERS: dict[TaskName, Callable[[Data], Answers]] = {"classification": Classification, "regression": Regression}
+ANSWERS: dict[TaskName, Callable[[Data], Answers]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "anomaly": Anomaly,
+}
 
 
 def answers_for(spec: Data) -> Answers:

@@ -24,6 +24,7 @@ from fedge_learning.method import Hooks, Method
 from fedge_learning.network import MODEL, Named, Network
 from fedge_learning.passes import forward, head_of
 from fedge_learning.routine import Routine, summed
+from fedge_learning.symmetric import halved, whole
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +60,7 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
         return {GRAM: z.T @ z, cross: z.T @ y, SQUARES: (y * y).sum(), WITHHELD: (real - mask).sum()}
 
     def halve(tensors: Named) -> dict[str, Tensor]:
-        """It is symmetric, so each row from its diagonal on, wrapping around, need only go half way."""
-        gram, width = tensors[GRAM].to(half.dtype), half.shape[1]
-        rows = torch.cat([gram, gram[:, :width]], 1).flatten()
-        return {HALF: torch.cat([rows, rows[:size]]).reshape(size, -1)[:, :width]}
+        return {HALF: halved(tensors[GRAM].to(half.dtype))}
 
     shapes = {GRAM: (size, size), cross: (size, task.outputs), SQUARES: (), WITHHELD: ()}
     sums = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
@@ -77,7 +75,7 @@ def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Pr
     totals, classifies = tally.totals, job.data.task == "classification"
     [cross_name] = (name for name in totals if name.startswith(CROSS))
     gram, rule = (
-        _whole(totals[HALF]),
+        whole(totals[HALF]),
         f"a device's sums leave out any class of which it has under {MIN_SAMPLES} samples",
     )
     if not (samples := gram[-1, -1]) or (classifies and np.count_nonzero(totals[cross_name][-1]) < 2):
@@ -119,13 +117,6 @@ def _left_out(shrunk: Array, variances: Array, along: Array, spread: float, samp
     agreement = (with_y - h * spread).clip(0)
     scale = agreement / (with_fit - 2 * h * with_y + h * h * spread).clip(1e-12 * spread + np.finfo(float).tiny)
     return (spread - scale * agreement).clip(0), scale * (1 - h)
-
-
-def _whole(half: Array) -> Array:
-    rows = np.arange(size := len(half))[:, None]
-    gram, columns = np.empty((size, size)), (rows + np.arange(half.shape[1])) % size
-    gram[rows, columns] = gram[columns, rows] = half
-    return gram
 
 
 # Its sums are of no use in part, or late.

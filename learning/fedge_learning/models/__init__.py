@@ -8,10 +8,12 @@ from torch import nn
 
 from fedge_core.errors import JobError, nearest
 from fedge_core.job import Job
+from fedge_core.job.model import DETECTOR
 from fedge_learning.backbones.halves import last_blocks
 from fedge_learning.front import front_of
 from fedge_learning.models.cnn import cnn1d, cnn2d
 from fedge_learning.models.group_norm import regrouped
+from fedge_learning.models.mixture import mixture
 from fedge_learning.models.mlp import mlp
 from fedge_learning.models.summary import summary
 from fedge_learning.source import Source, blamed_on_model
@@ -29,6 +31,8 @@ def build(job: Job, source: Source | None) -> nn.Module:
             raise JobError(f'model.name: {source.path.name} does not define "{name}"; {nearest(name, makers)}')
     elif job.model.unfreeze:
         make = partial(last_blocks, task_of(job.data).outputs)
+    elif name == DETECTOR:
+        make = partial(mixture, job)
     elif name in BUILT_IN:
         make = partial(BUILT_IN[name], front_of(job).shape, task_of(job.data).outputs)
         if name == "cnn1d" and job.model.mel_bands:  # a band less its mean is little but noise

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedge_core.job import Data
 from fedge_core.tasks import TaskName
 from fedge_core.tensors import Array, Tensors
+from fedge_learning.tasks.anomaly import Anomaly
 from fedge_learning.tasks.classification import Classification
 from fedge_learning.tasks.regression import Regression
 
@@ -68,7 +69,11 @@ class Task(Protocol):
     def example_labels(self, tensors: Mapping[str, Tensor], size: int, random: torch.Generator) -> Tensor: ...
 
 
-TASKS: dict[TaskName, Callable[[Data], Task]] = {"classification": Classification, "regression": Regression}
+TASKS: dict[TaskName, Callable[[Data], Task]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "anomaly": Anomaly,
+}
 
 
 def task_of(data: Data) -> Task:

@@ -1,0 +1,54 @@
+"""The threshold on anomaly scores: the fleet's, or one board's own.
+
+Some of the data that passes for normal is not, so its highest scores say nothing. The threshold lies
+`data.alarms.deviations` above the median of the scores' logarithms, where a deviation is judged from the median and one
+high quantile, as if those logarithms were Gaussian.
+"""
+
+from collections.abc import Callable
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from fedge_core.job import Data
+from fedge_learning.histograms import BINS, HIGHEST, binned, quantile
+from fedge_learning.network import Named
+from fedge_learning.routine import Routine, summed
+from fedge_learning.tasks.anomaly import SPREAD, THRESHOLD
+
+TRAINED, FRESH = "local/scores/train", "local/scores/validation"
+
+TAIL = 0.05  # the least share of the scores that lies above the high quantile
+LEAST = 0.3  # a threshold; data that never varies has scores near zero, and a trifle should not be an anomaly
+MOST_OPTIMISM = 2.0  # the factor by which scores are taken to be higher on data that the model has not seen
+OWN_SPREAD = 0.5, 2.0  # bounds on a board's, times the fleet's
+
+
+def counting(distances: Callable[[Named], Tensor]) -> Routine:
+    """Histograms of a device's normal samples, in each split."""
+
+    def over(name: str) -> Callable[[Named], dict[str, Tensor]]:
+        def count(tensors: Named) -> dict[str, Tensor]:
+            normal = tensors["batch/mask"] * (tensors["batch/y"] == 0)
+            return {name: (binned(distances(tensors)) * normal[:, None]).sum(0)}
+
+        return count
+
+    trained = summed("scores", over(TRAINED), {TRAINED: torch.zeros(BINS, dtype=torch.int64)}, "train")
+    return trained + summed("fresh", over(FRESH), {FRESH: torch.zeros(BINS, dtype=torch.int64)}, "validation")
+
+
+def fitted(data: Data, trained: Tensor, fresh: Tensor, usual: Tensor | None = None) -> dict[str, Tensor]:
+    """From the histograms of `counting`. `usual` is the fleet's spread, if these are one board's.
+
+    That bounds the board's own, so that a fault in under half of its data cannot pass for its normal range.
+    """
+    share, median = 1 - max(data.contamination, TAIL), quantile(trained, 0.5)
+    spread = (quantile(trained, share) / median).log() / NormalDist().inv_cdf(share)
+    if usual is not None:
+        spread = spread.clamp(OWN_SPREAD[0] * usual, OWN_SPREAD[1] * usual)
+    # By the lower quartiles, since one fault can fill much of the validation data. With none, this is 1.
+    optimism = (quantile(fresh, 0.25) / quantile(trained, 0.25)).clamp(1, MOST_OPTIMISM)
+    threshold = (median * optimism * (data.alarms.deviations * spread).exp()).clamp(LEAST, HIGHEST)
+    return {THRESHOLD: threshold.reshape(1), SPREAD: spread.reshape(1)}
