@@ -40,6 +40,8 @@ def reference_of(model: bytes, data: Data, values: Tensors, tolerance: float) ->
     if not np.isfinite(answers).all():
         raise FedgeError("the model's answers are not finite, so it cannot be deployed")
     rounding = 1e-5 * float(np.abs(answers).max())
+    if data.watches:  # noise scores high, and a score's error grows with it
+        tolerance *= max(float(answers.max()), 1.0)
     return replace(reference, answers=answers.tobytes(), tolerance=tolerance + rounding)
 
 

@@ -13,6 +13,8 @@ def remarks(device: DeviceStatus) -> list[str]:
 
 
 def _remarks(device: DeviceStatus) -> Iterator[str]:
+    if alarms := device.serving and device.serving.alarms:
+        yield f"ALARM on {alarms:,} of its devices" if device.counts.get("devices") else "ALARM"
     yield from device.alerts
     yield device.problem
     yield device.release_note
@@ -36,11 +38,16 @@ def _remarks(device: DeviceStatus) -> Iterator[str]:
 def _serving(serving: ServingStatus) -> str:
     parts = (
         "no release is answering" if serving.release is None else f"answers with release {serving.release}",
-        serving.unknown is not None and f"drift: {serving.unknown:.0%} of its last {serving.inputs:,} inputs unknown",
+        serving.unknown is not None and _spell(serving),
         serving.missed and f"missed {serving.missed:,}",
         serving.trouble,
     )
     return "; ".join(part for part in parts if part)
+
+
+def _spell(serving: ServingStatus) -> str:
+    share = f"{serving.unknown:.0%} of its last {serving.inputs:,} inputs"
+    return f"drift: {share} unknown" if serving.alarms is None else f"{share} anomalous"
 
 
 def _sensor(counts: Mapping[str, int]) -> str:

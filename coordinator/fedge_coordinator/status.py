@@ -26,11 +26,14 @@ class ServingStatus(Struct, frozen=True):
     inputs: int  # in the last whole spell, and of those:
     unknown: float | None  # the share that was unlike the training data
     novelty: float | None
+    alarms: int | None = None  # boards in alarm, if the release finds anomalies; the last two are then of its scores
 
     @classmethod
     def of(cls, told: Serving) -> "ServingStatus":
         drift = (told.drift.inputs, told.drift.unknown / 100, told.drift.novelty) if told.drift else (0, None, None)
-        return cls(told.release, printable(told.trouble), told.missed, *drift)
+        return cls(
+            told.release, printable(told.trouble), told.missed, *drift, told.drift.alarms if told.drift else None
+        )
 
 
 class FittedStatus(Struct, frozen=True):

@@ -5,6 +5,7 @@ which is what makes a machine that never trained a real test. None of it is meas
 """
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -42,18 +43,23 @@ class Machine:
         between = random.uniform
         return cls(between(24, 32), between(260, 340), mounting, between(0.8, 1.25), between(0.03, 0.08))
 
-    def record(self, condition: str, seconds: float, random: np.random.Generator) -> Array:
-        """Shape [samples, 3], in g. Like a piezoelectric sensor, it does not feel gravity."""
+    def record(self, condition: str, seconds: float, random: np.random.Generator, strength: float = 1.0) -> Array:
+        """Shape [samples, 3], in g. Like a piezoelectric sensor, it does not feel gravity.
+
+        At a `strength` below 1, a fault has gone only that share of the way from healthy.
+        """
         time = np.arange(round(seconds * RATE)) / RATE
         angle = 2 * np.pi * self.speed * random.uniform(0.97, 1.03) * time
         severity = random.uniform(0.8, 1.2)
         motion = np.zeros((len(time), 3))  # along the shaft, across it, and up
-        for axis, amplitudes in enumerate(AMPLITUDES[condition][i] for i in (1, 0, 0)):
-            for multiple, amplitude in enumerate(amplitudes, 1):
+        for axis, direction in enumerate((1, 0, 0)):
+            pairs = zip_longest(AMPLITUDES[condition][direction], AMPLITUDES["healthy"][direction], fillvalue=0.0)
+            for multiple, (faulty, healthy) in enumerate(pairs, 1):
+                amplitude = strength * faulty + (1 - strength) * healthy
                 motion[:, axis] += severity * amplitude * np.sin(multiple * angle + random.uniform(0, 2 * np.pi))
         if condition == "bearing_fault":
             since = (angle * BALL_PASSES) % (2 * np.pi) / (2 * np.pi * self.speed * BALL_PASSES)
-            ringing = 0.4 * severity * np.exp(-since / 0.003) * np.sin(2 * np.pi * self.resonance * since)
+            ringing = 0.4 * strength * severity * np.exp(-since / 0.003) * np.sin(2 * np.pi * self.resonance * since)
             motion += np.outer(ringing, (0.2, 0.6, 1))
         sensed: Array = self.gain * motion @ self.mounting.T + random.normal(0, self.noise, motion.shape)
         return sensed

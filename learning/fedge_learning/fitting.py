@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from fedge_core.job import Job
 from fedge_core.plan import Split
+from fedge_learning import thresholds
 from fedge_learning.network import Network
 from fedge_learning.routine import Routine
+from fedge_learning.tasks.anomaly import THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,15 @@ class Way:
     hyper: Mapping[str, float] = field(default_factory=dict)
 
 
-FITTERS: list[Callable[[Network, Job], list[Way]]] = []
+def _threshold(network: Network, job: Job) -> list[Way]:
+    """It is fitted only once for each release, or a fault that grows slowly would carry it along."""
+    if not job.data.watches:
+        return []
+    least: dict[Split, int] = {"train": thresholds.FEWEST}
+    return [Way("threshold", thresholds.own(job), (THRESHOLD,), least, doubts=(thresholds.FAR,), again=0)]
+
+
+FITTERS: list[Callable[[Network, Job], list[Way]]] = [_threshold]
 
 
 def ways_of(network: Network, job: Job) -> list[Way]:

@@ -18,7 +18,7 @@ def binned(scores: Tensor) -> Tensor:
     return (places == torch.arange(BINS, dtype=scores.dtype, device=scores.device)).float()
 
 
-def quantile(counts: Tensor, share: float) -> Tensor:
+def quantile(counts: Tensor, share: float | Tensor) -> Tensor:
     """A bin's scores are taken to be spread evenly over it. With no scores it is `LOWEST`."""
     counts = counts.float()
     covered = (share * counts.sum() - (counts.cumsum(0) - counts)) / counts.clamp(min=1e-6)

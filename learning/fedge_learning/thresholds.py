@@ -6,23 +6,31 @@ high quantile, as if those logarithms were Gaussian.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
-from fedge_core.job import Data
+from fedge_core.fitting import ANSWER, DOUBT
+from fedge_core.job import Data, Job
+from fedge_core.plan import Stage
 from fedge_learning.histograms import BINS, HIGHEST, binned, quantile
 from fedge_learning.network import Named
 from fedge_learning.routine import Routine, summed
 from fedge_learning.tasks.anomaly import SPREAD, THRESHOLD
 
 TRAINED, FRESH = "local/scores/train", "local/scores/validation"
+SCORE = ANSWER + "score"
 
 TAIL = 0.05  # the least share of the scores that lies above the high quantile
 LEAST = 0.3  # a threshold; data that never varies has scores near zero, and a trifle should not be an anomaly
 MOST_OPTIMISM = 2.0  # the factor by which scores are taken to be higher on data that the model has not seen
 OWN_SPREAD = 0.5, 2.0  # bounds on a board's, times the fleet's
+TIGHTEST = 0.7  # a board's threshold, times the fleet's, since it may not yet have met every way of running normally
+FARTHEST = 3.0  # a board's median score, beyond which it fits no threshold
+FAR = "most of its data is far from normal running: the machine may be faulty already, or its sensor unlike the others"
+FEWEST = 200  # samples, for a threshold of a board's own
 
 
 def counting(distances: Callable[[Named], Tensor]) -> Routine:
@@ -52,3 +60,17 @@ def fitted(data: Data, trained: Tensor, fresh: Tensor, usual: Tensor | None = No
     optimism = (quantile(fresh, 0.25) / quantile(trained, 0.25)).clamp(1, MOST_OPTIMISM)
     threshold = (median * optimism * (data.alarms.deviations * spread).exp()).clamp(LEAST, HIGHEST)
     return {THRESHOLD: threshold.reshape(1), SPREAD: spread.reshape(1)}
+
+
+def own(job: Job) -> Routine:
+    """Rewrites the threshold for one board, from the scores that the release itself gives there, in its precision."""
+
+    def refit(tensors: Named) -> dict[str, Tensor]:
+        fleets = tensors[THRESHOLD]
+        found = fitted(job.data, tensors[TRAINED], tensors[FRESH], tensors[SPREAD][0])[THRESHOLD]
+        far = quantile(tensors[TRAINED], 0.5) > FARTHEST * fleets[0]
+        return {THRESHOLD: found.maximum(TIGHTEST * fleets), DOUBT: far.float()}
+
+    passes = replace(counting(lambda tensors: tensors[SCORE] * tensors[THRESHOLD]), uploads=())
+    tensors = {SCORE: torch.ones(job.training.batch_size, 1), DOUBT: torch.zeros(())}
+    return passes + Routine({"own_threshold": refit}, tensors, (Stage("own_threshold"),))

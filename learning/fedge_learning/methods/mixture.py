@@ -60,7 +60,7 @@ def device(network: Network, job: Job, settings: Section) -> Hooks:
         return network(tensors, tensors["batch/x"], train=False)[0]
 
     def cut(tensors: Named) -> dict[str, Tensor]:
-        return {CUT: quantile(tensors[TRAINED], 1 - job.data.contamination)}
+        return {CUT: quantile(tensors[TRAINED], tensors["hyper/keeps"])}
 
     def moments(tensors: Named) -> dict[str, Tensor]:
         offsets = module.figures(network.front(tensors, tensors["batch/x"]))[:, None] - tensors[CENTRES]
@@ -94,7 +94,7 @@ def device(network: Network, job: Job, settings: Section) -> Hooks:
 
 
 def hyper(job: Job, settings: Section, round: int) -> dict[str, float]:
-    return {"fits": float(round <= LAST_FIT), "full": float(round >= FULL)}
+    return {"fits": float(round <= LAST_FIT), "full": float(round >= FULL), "keeps": 1 - job.data.contamination}
 
 
 @dataclass(frozen=True)
