@@ -64,7 +64,8 @@ class Bench:
         boards, digest = boards_in(data, job)
         self._number = submit(self._store, job, context=digest)
         VirtualFleet(self._store, boards, OnnxEngine).run(self._number)
-        assert (found := status(self._store, self._number)).state == "done", found.detail
+        found = status(self._store, self._number)
+        assert found.state == "done", found.detail
         return found
 
     def release(self, boards: list[Path], precision: str = "float32") -> tuple[bytes, list[bytes]]:
