@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fedge.markup import span, table
 from fedge_core.job import Data
+from fedge_core.job.boxes import answers_in
 from fedge_core.tasks import TaskName
 
 
@@ -40,6 +41,19 @@ USAGE: dict[TaskName, Usage] = {
         (
             'for score, anomalous in zip(*session.run(["score", "anomalous"], {"x": x})):',
             '    print(f"{score[0]:.2f}", "anomalous" if anomalous[0] else "normal")',
+        ),
+    ),
+    "detection": Usage(
+        lambda data: [
+            f"`scores`, `[batch, {answers_in(data)}]`, best first; fedge serves those from {data.least_score:g} up. "
+            "For each, `boxes` has left, top, right and bottom in fractions of the image, and `classes` an index:",
+            "",
+            *_classes(data),
+        ],
+        (
+            'for answer in zip(*session.run(["scores", "boxes", "classes"], {"x": x})):',
+            '    least = float(metadata["min_score"])',
+            "    print([(classes[index], score, box) for score, box, index in zip(*answer) if score >= least])",
         ),
     ),
 }

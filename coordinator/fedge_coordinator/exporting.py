@@ -34,6 +34,7 @@ from fedge_learning.network import Network
 from fedge_learning.novelty import WHITENING
 from fedge_learning.predictor import Predictor
 from fedge_learning.source import Source, blamed_on_model, importing
+from fedge_learning.tasks.detection import Unordered
 
 Precision = Literal["float32", "float16", "int8"]
 
@@ -74,7 +75,8 @@ def _exported(
         template = onnx.load_from_string(blobs[TEMPLATE]) if TEMPLATE in blobs else traced(predictor, network, values)
         del template.graph.output[len(predictor.outputs) :]
         examples = network.front.examples(values, max(CHECKED_BATCHES), torch.Generator().manual_seed(0))
-        reference = Reference(predictor, examples, network.task.spread(values))
+        align = network.task.aligned if isinstance(network.task, Unordered) else None
+        reference = Reference(predictor, examples, network.task.spread(values), align)
         origin = {
             "fedge.data": json.encode(data).decode(),
             "fedge.job": job.name,
@@ -94,7 +96,7 @@ def _exported(
         content = joined(backbone.graph, weights_of(backbone, partial(_part, blobs)), content)
         samples = 255 * np.random.default_rng(0).random((2, *data.shape), np.float32)
     if batch:
-        return for_one_batch(content, samples[np.arange(batch) % len(samples)], allowances), b""
+        return for_one_batch(content, samples[np.arange(batch) % len(samples)], allowances, align), b""
     if not fitting:
         return content, b""
     fixed = {name: value for name, value in arrays.items() if not any(name in way.fitted for way in ways)}

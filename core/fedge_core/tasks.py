@@ -6,7 +6,7 @@ A task's halves are in `fedge_learning.tasks`, which trains and scores, and `fed
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-TaskName = Literal["classification", "regression", "anomaly"]
+TaskName = Literal["classification", "regression", "anomaly", "detection"]
 
 
 class Metric(NamedTuple):
@@ -39,6 +39,8 @@ class Kind(NamedTuple):
 METRICS = {
     "accuracy": Metric("accuracy", True),
     "macro_f1": Metric("macro F1", True),
+    "map": Metric("mAP", True),
+    "map50": Metric("mAP at IoU 0.5", True),
     "mae": Metric("MAE", False),
     "rmse": Metric("RMSE", False),
     "auroc": Metric("AUROC", True),
@@ -61,6 +63,15 @@ TASKS: dict[TaskName, Kind] = {
         "accuracy",
         novelty=False,
         int8="balanced",
+    ),
+    "detection": Kind(
+        ("map", "map50"),
+        "baseline_map",
+        "finding nothing",
+        ("scores", "boxes", "classes"),
+        1,
+        "F1 of each image's boxes",
+        ("images",),
     ),
 }
 

@@ -12,6 +12,12 @@ UNKNOWN = "unknown"
 Errors = NDArray[np.float64]  # one for each sample
 
 
+class Box(Struct, gc=False):
+    label: str
+    score: float
+    box: tuple[float, ...]  # left, top, right and bottom, in pixels
+
+
 class Prediction(Struct, omit_defaults=True, gc=False):
     """A classifier gives `label` and `probabilities`, and a regression `value`."""
 
@@ -23,6 +29,9 @@ class Prediction(Struct, omit_defaults=True, gc=False):
     score: float | None = None  # of a detector of anomalies, as are the next two
     anomalous: bool | None = None  # whether that is over 1
     alarm: Literal["start", "on", "end"] | None = None
+    boxes: list[Box] | None = None  # best first
+    width: int | None = None  # of the image
+    height: int | None = None
     unknown: bool | None = None  # None if the model cannot tell
     novelty: float | None = None  # above 1 it is unknown; so it is, with no novelty, if its outputs are not numbers
     time: float | None = None  # from a live source: the Unix time at which its last sample had arrived

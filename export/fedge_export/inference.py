@@ -22,6 +22,8 @@ ROUNDING = 1e-6  # of an output itself, which may lie far from zero
 SPREAD = 3  # times the largest error of int8 as the devices played it out, that real kernels may make
 
 Outputs = list[Array]
+# Puts the first outputs in the order of the second, where the order of a sample's answers can change on a near tie.
+Align = Callable[[Outputs, Outputs], Outputs]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Reference:
     module: nn.Module
     examples: Tensor  # at least 17 plausible inputs
     scale: float = 1.0  # the first output's spread
+    align: Align | None = None
 
     def outputs(self, size: int) -> Outputs:
         with torch.no_grad():
@@ -46,13 +49,14 @@ class Reference:
             return allowed
         session, x = open_session(like.SerializeToString()), self.examples.numpy()
         batches = [x] if takes_any_batch(like) else x[:, None]
-        found = map(np.concatenate, zip(*(session.run(None, {X: batch} | feed) for batch in batches), strict=True))
+        found = [*map(np.concatenate, zip(*(session.run(None, {X: batch} | feed) for batch in batches), strict=True))]
+        found = self.align(found, expected) if self.align else found
         return [most + SPREAD * _gap(a, b) for most, a, b in zip(allowed, found, expected, strict=True)]
 
     def check(self, content: bytes, allowances: Sequence[float], sizes: Sequence[int] = CHECKED_BATCHES) -> None:
         run = runner(content)
         for size in sizes:
-            _compare(run(self.examples[:size].numpy()), self.outputs(size), allowances, "torch")
+            _compare(run(self.examples[:size].numpy()), self.outputs(size), allowances, "torch", self.align)
 
 
 def finished(model: ModelProto, metadata: Mapping[str, str]) -> bytes:
@@ -63,10 +67,10 @@ def finished(model: ModelProto, metadata: Mapping[str, str]) -> bytes:
     return _checked(model)
 
 
-def for_one_batch(content: bytes, examples: Array, allowances: Sequence[float]) -> bytes:
+def for_one_batch(content: bytes, examples: Array, allowances: Sequence[float], align: Align | None = None) -> bytes:
     """The same model, for batches of as many samples as these."""
     fixed = _checked(with_batch(onnx.load_from_string(content), len(examples)))
-    _compare(runner(fixed)(examples), runner(content)(examples), allowances, "the one for any batch size")
+    _compare(runner(fixed)(examples), runner(content)(examples), allowances, "the one for any batch size", align)
     return fixed
 
 
@@ -95,8 +99,8 @@ def _checked(model: ModelProto) -> bytes:
     return bytes(content)
 
 
-def _compare(found: Outputs, expected: Outputs, allowances: Sequence[float], other: str) -> None:
-    for a, b, most in zip(found, expected, allowances, strict=True):
+def _compare(found: Outputs, expected: Outputs, allowances: Sequence[float], other: str, align: Align | None) -> None:
+    for a, b, most in zip(align(found, expected) if align else found, expected, allowances, strict=True):
         if not (gap := _gap(a, b)) <= most:
             raise CompileError(f"the exported model differs from {other} by {gap:.3g} on a batch of {len(b)}")
 

@@ -9,6 +9,7 @@ from msgspec import Meta, field
 
 from fedge_core.errors import nearest
 from fedge_core.job.alarms import Alarms
+from fedge_core.job.boxes import MOST_BOXES, USUAL_BOXES, USUAL_SCORE
 from fedge_core.job.section import Count, Positive, Section, Text
 from fedge_core.tasks import TASKS, TaskName
 
@@ -36,6 +37,8 @@ class Data(Section, frozen=True, kw_only=True):
     label: Text = "label"
     label_from: Literal["column", "folder"] = "column"  # WAV files and images have only their folder
     label_values: dict[Text, Values] = field(default_factory=dict)  # by class: other labels that mean it
+    max_boxes: Annotated[int, Meta(ge=1, le=MOST_BOXES)] | None = None  # in an image's label, and in its answer
+    min_score: Annotated[float, Meta(gt=0, le=1)] | None = None  # of a box that is served
     channels: tuple[Text, ...] = ()
     categories: dict[Text, Values] = field(default_factory=dict)  # by text column of a table
     columns: tuple[Text, ...] = ()  # of files that have no header
@@ -54,6 +57,9 @@ class Data(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self._check_labels()
         self._check_kind()
+        for key in "max_boxes", "min_score":
+            if getattr(self, key) and self.task != "detection":
+                raise ValueError(f'data.{key} has no meaning when data.task is "{self.task}"')
         _distinct(self.used_columns, "data.channels and data.label" + " and data.categories" * bool(self.categories))
         _distinct(self.columns, "data.columns")
         for column, values in self.categories.items():
@@ -140,6 +146,14 @@ class Data(Section, frozen=True, kw_only=True):
         if not self.unlabelled:
             return None
         return UNLABELLED if self.classes else nan
+
+    @property
+    def box_slots(self) -> int:
+        return self.max_boxes or USUAL_BOXES
+
+    @property
+    def least_score(self) -> float:
+        return self.min_score or USUAL_SCORE
 
     @property
     def features(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from fedge_core.job.section import Count, Section, Text, Whole
 
 BY_AXES = {2: "cnn1d", 3: "cnn2d"}  # of a sample
 DETECTOR = "mixture"  # the model for anomalies, and the method that fits it
+BY_TASK = {"detection": "detector"}
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/model, and perhaps a revision
 
 
@@ -43,7 +44,8 @@ class Model(Section, frozen=True, kw_only=True):
             return replace(self, name=DETECTOR)
         if self.backbone and self.name in ("auto", "mlp"):
             return replace(self, name="mlp", args={"hidden": []} | self.args)
-        return replace(self, name=BY_AXES.get(len(data.sample_shape), "mlp")) if self.name == "auto" else self
+        name = BY_TASK.get(data.task) or BY_AXES.get(len(data.sample_shape), "mlp")
+        return replace(self, name=name) if self.name == "auto" else self
 
     @property
     def backbone_folder(self) -> Path | None:

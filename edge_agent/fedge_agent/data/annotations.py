@@ -23,7 +23,7 @@ from fedge_agent.data.sources import Source, find
 from fedge_core.job import Data
 
 # By task: a module of this package, and its `Annotator`.
-ANNOTATORS: dict[str, tuple[str, str]] = {}
+ANNOTATORS: dict[str, tuple[str, str]] = {"detection": ("boxes", "Boxes")}
 LABEL_SUFFIXES = (".xml", ".txt", ".names", ".yaml", ".yml", ".tif", ".tiff", ".gif")  # besides those of images
 
 # The parts of a folder's name that say what its files are for, and so differ between an image and its label.

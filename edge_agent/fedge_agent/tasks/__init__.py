@@ -7,6 +7,7 @@ from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
 from fedge_agent.tasks.anomaly import Anomaly
 from fedge_agent.tasks.classification import Classification
+from fedge_agent.tasks.detection import Detection
 from fedge_agent.tasks.regression import Regression
 from fedge_core.job import Data
 from fedge_core.tasks import TaskName
@@ -57,6 +58,7 @@ ANSWERS: dict[TaskName, Callable[[Data], Answers]] = {
     "classification": Classification,
     "regression": Regression,
     "anomaly": Anomaly,
+    "detection": Detection,
 }
 
 

@@ -12,6 +12,7 @@ from fedge_core.job.model import DETECTOR
 from fedge_learning.backbones.halves import last_blocks
 from fedge_learning.front import front_of
 from fedge_learning.models.cnn import cnn1d, cnn2d
+from fedge_learning.models.detector import detector
 from fedge_learning.models.group_norm import regrouped
 from fedge_learning.models.mixture import mixture
 from fedge_learning.models.mlp import mlp
@@ -19,7 +20,13 @@ from fedge_learning.models.summary import summary
 from fedge_learning.source import Source, blamed_on_model
 from fedge_learning.tasks import task_of
 
-BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn1d": cnn1d, "cnn2d": cnn2d, "summary": summary}
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "mlp": mlp,
+    "cnn1d": cnn1d,
+    "cnn2d": cnn2d,
+    "summary": summary,
+    "detector": detector,
+}
 
 
 def build(job: Job, source: Source | None) -> nn.Module:

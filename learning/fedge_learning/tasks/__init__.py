@@ -11,6 +11,7 @@ from fedge_core.tasks import TaskName
 from fedge_core.tensors import Array, Tensors
 from fedge_learning.tasks.anomaly import Anomaly
 from fedge_learning.tasks.classification import Classification
+from fedge_learning.tasks.detection import Detection
 from fedge_learning.tasks.regression import Regression
 
 
@@ -73,6 +74,7 @@ TASKS: dict[TaskName, Callable[[Data], Task]] = {
     "classification": Classification,
     "regression": Regression,
     "anomaly": Anomaly,
+    "detection": Detection,
 }
 
 
