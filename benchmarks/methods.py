@@ -23,7 +23,7 @@ def main() -> None:
     parser = report.parser(__doc__, "a folder with hapt/ and mnist/")
     parser.add_argument("--dir", type=Path, default=report.RESULTS / "methods", help="for the trials")
     parser.add_argument("--benchmarks", default=",".join(SMALL))
-    parser.add_argument("--methods", default=",".join([*METHODS, "default"]))
+    parser.add_argument("--methods", default=",".join([*(name for name in METHODS if name != "mixture"), "default"]))
     parser.add_argument("--budget", type=int, default=1)
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()

@@ -27,7 +27,8 @@ def init(
     *,
     label: str | None = None,
     folders: bool = False,
-    task: Literal["classification", "regression"] | None = None,
+    task: Literal["classification", "regression", "anomaly"] | None = None,
+    normal: Sequence[str] = (),
     kind: Literal["timeseries", "table"] | None = None,
     holdout: Sequence[str] | None = None,
     force: bool = False,
@@ -42,7 +43,8 @@ def init(
     if output is not None:
         check_output(Path(output), force)
     holdout = [holdout] if isinstance(holdout, str) else holdout
-    wishes = Wishes(label=label, folders=folders, task=task, kind=kind, holdout=holdout)
+    normal = [normal] if isinstance(normal, str) else normal
+    wishes = Wishes(label=label, folders=folders, task=task, normal=normal, kind=kind, holdout=holdout)
     advice = _from_devices(data, wishes, wait) if isinstance(data, Fleet) else _advised(Path(data), wishes)
     if output is not None:
         save(advice, Path(output), force)

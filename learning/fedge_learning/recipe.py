@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedge_core.job import Job
+from fedge_core.job.model import DETECTOR
 from fedge_learning.methods.randomize import kind_of
 from fedge_learning.private_recipe import steps_for
 
@@ -18,6 +19,8 @@ class Recipe:
 
 
 def recipe_for(job: Job) -> Recipe:
+    if job.data.watches:
+        return Recipe((DETECTOR,))
     if job.privacy.per_sample:
         return Recipe(("fedavgm",), steps_for(job))
     if job.model.backbone:

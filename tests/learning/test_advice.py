@@ -160,8 +160,9 @@ def test_folders_are_classes_unless_they_look_like_devices(tmp_path):
         write(tmp_path / name / "log.csv", x=signal(2000), y=signal(2000))
     data = fedge.init(tmp_path / "moves").job.data
     assert (data.label_from, data.classes, data.channels) == ("folder", ("run", "walk"), ("x", "y"))
+    assert fedge.init(tmp_path / "plant").job.data.task == "anomaly"
     with pytest.raises(fedge.FedgeError, match="give --label with one of x, y"):
-        fedge.init(tmp_path / "plant")
+        fedge.init(tmp_path / "plant", task="classification")
     assert fedge.init(tmp_path / "plant", folders=True).job.data.classes == ("pump1", "pump2")
 
 

@@ -8,8 +8,9 @@ import toys
 from fedge import Fleet
 from fedge_core.errors import JobError
 from fedge_learning.choice import settled
-from fedge_learning.methods import METHODS
+from fedge_learning.methods import METHODS as EVERY_METHOD
 
+METHODS = [name for name in EVERY_METHOD if name != "mixture"]  # which has a task to itself
 OPTIMIZERS, WEIGHTS = ("fedavgm", "fedadam", "fedyogi", "feddyn"), ("equal", "ga")
 UNLABELLED, LABELLED = ("pretrain", "consistency"), ("fedsr", "fediir", "fedadg", "fpl")
 REFUSED = {

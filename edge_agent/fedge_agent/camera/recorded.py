@@ -61,12 +61,13 @@ class RecordedFrames(StoreSource):
 
     def describe(self) -> Description:
         """Of the labelled frames, as if each label were a folder of images."""
-        spans, streams = self._of_cameras(*self._spans())
+        spans, streams = self._of_cameras(*self._to_describe())
         labels, shapes = Counter[str](), Counter[str]()
         for first, stop, stream, label in spans:
             labels[label] += stop - first
             shapes[f"3x{streams[stream].height}x{streams[stream].width}"] += stop - first
         rows, folders, sizes = labels.total(), dict(labels.most_common(1001)), dict(shapes.most_common())
+        folders.pop("", None)
         return Description(
             format="images", files=rows, rows=rows, folders=folders, shapes=sizes, file_rows=1, short_rows=1
         )

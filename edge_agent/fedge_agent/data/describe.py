@@ -80,7 +80,7 @@ def described(
         for tally, values in zip(tallies, block.T, strict=True):
             tally.add_numbers(values)
     rows, label = sum(labels.values()), replace(_label_column(labels), run=run)
-    columns = *(replace(tally.column(), rate=rate) for tally in tallies), label
+    columns = *(replace(tally.column(), rate=rate) for tally in tallies), *[label] * any(labels)
     rates = {round(rate): rows} if rate else {}
     return Description(format="text", files=1, rows=rows, columns=columns, file_rows=rows, short_rows=rows, rates=rates)
 

@@ -145,8 +145,8 @@ class Recorded(StoreSource):
         return super().dataset(spec, validation)
 
     def describe(self) -> Description:
-        """Of the labelled samples, in the stream that was labelled last."""
-        store, spans = self._spans()
+        """Of the labelled samples, in the stream that was labelled last; or of the latest, if none has a label."""
+        store, spans = self._to_describe()
         signals = self._signals(store)
         if not (spans := [span for span in spans if span[2] in signals]):
             raise DataError(NO_SERIAL)

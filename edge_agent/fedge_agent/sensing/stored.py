@@ -44,6 +44,13 @@ class StoreSource(ABC):
     @abstractmethod
     def _load(self, store: Store, spans: list[Span], spec: Data, validation: float) -> Dataset: ...
 
+    def _to_describe(self) -> tuple[Store, list[Span]]:
+        """The labelled spans, or all if there are none."""
+        try:
+            return self._spans()
+        except DataError:
+            return self._spans(Data(kind="arrays", task="anomaly", shape=(1,)))
+
     def _spans(self, spec: Data | None = None) -> tuple[Store, list[Span]]:
         """Oldest first. Those that have no label are among them if the job takes such samples."""
         if self._store and self._store.replaced:

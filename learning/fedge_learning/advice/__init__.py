@@ -13,7 +13,7 @@ from fedge_core.description import FEWEST, Description
 from fedge_core.errors import DataError, JobError, listed, printable
 from fedge_core.job import Job
 from fedge_core.job_file import parse_job
-from fedge_learning.advice import columns, holdout, recipe, samples, target
+from fedge_learning.advice import anomalies, columns, holdout, recipe, samples, target
 from fedge_learning.advice.pool import Pool, commonest, fold
 from fedge_learning.advice.sheet import Sheet
 
@@ -32,14 +32,17 @@ class Wishes:
 
     label: str | None = None  # a column's name, or its position from 1
     folders: bool = False  # a file's class is the name of its folder
-    task: Literal["classification", "regression"] | None = None
+    task: Literal["classification", "regression", "anomaly"] | None = None
+    normal: Sequence[str] = ()  # the labels that mean normal running
     kind: Literal["timeseries", "table"] | None = None
     holdout: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.label and self.folders:
             raise JobError("--label names a column, so it cannot go with --folders")
-        for key, choices in ("task", ("classification", "regression")), ("kind", ("timeseries", "table")):
+        if self.normal and self.task not in (None, "anomaly"):
+            raise JobError(f"--normal is for anomalies, so it cannot go with --task {self.task}")
+        for key, choices in ("task", ("classification", "regression", "anomaly")), ("kind", ("timeseries", "table")):
             if getattr(self, key) not in (None, *choices):
                 raise JobError(f"--{key} is {' or '.join(choices)}")
 
@@ -69,7 +72,7 @@ def advise(
     sheet.problems += problems
     everyone = _usable(sheet, devices)
     domain_of = {device: (domains or {}).get(device, device) for device in devices}
-    first = target.find(everyone, wishes.label, wishes.folders, wishes.task)
+    first = _target(everyone, wishes)
     for device in everyone.devices:
         if not first.is_on(device):
             sheet.flag(device, f"has fewer than {FEWEST} labelled samples, so it cannot take part")
@@ -84,8 +87,11 @@ def advise(
     sheet.remark("", "Written by fedge init. docs/job.md explains each key.")
     sheet.set("", "name", printable(name)[:100] or "job")
     layout = samples.write(sheet, pool, goal, wishes.kind)
-    target.write(sheet, pool, goal)
-    recipe.write(sheet, pool, goal, layout)
+    if goal.watched:
+        anomalies.write(sheet, pool, goal, layout, wishes.normal, asked=bool(wishes.task))
+    else:
+        target.write(sheet, pool, goal)
+        recipe.write(sheet, pool, goal, layout)
     if held:
         why = "These never train, and show how the model does on sites that it has not seen."
         sheet.set("evaluation", "holdout", held, why)
@@ -103,7 +109,7 @@ def advise(
     except JobError as error:
         raise DataError(f"no job fits this data: {error}") from None
     for device, found in everyone.devices.items() if pool.format == "text" else ():
-        own = {fold(column.name) for column in found.columns}
+        own = {fold(column.name) for column in found.columns} | ({fold(job.data.label)} if goal.watched else set())
         if lacking := [column for column in job.data.used_columns if fold(column) not in own]:
             sheet.flag(device, f"has no column {listed(lacking)}, so it cannot take part")
     topics = {topic: printable(sheet.found[topic]) for topic in TOPICS if topic in sheet.found}
@@ -113,7 +119,7 @@ def advise(
 def values_needed(devices: Mapping[str, Description], wishes: Wishes) -> tuple[str, ...]:
     """The only columns whose values need leave the boards, found from descriptions that have none."""
     pool = _usable(Sheet(), devices)
-    label = target.find(pool, wishes.label, wishes.folders, wishes.task).column
+    label = _target(pool, wishes).column
     return tuple(column.name for column in (label, *columns.categorical(pool, label)) if column)
 
 
@@ -122,6 +128,9 @@ def holds_classes(subfolders: Mapping[str, Description], wishes: Wishes) -> bool
     pool = Pool(subfolders)
     if wishes.label or len(subfolders) < 2 or len(pool.folders) > 1:
         return False
+    named = {*anomalies.NORMAL_NAMES, *map(fold, wishes.normal)}.intersection(map(fold, subfolders))
+    if (wishes.task == "anomaly" or wishes.normal) and not wishes.folders:
+        return bool(named)
     if wishes.folders or pool.format in ("wav", "images"):
         return True
     try:
@@ -132,6 +141,18 @@ def holds_classes(subfolders: Mapping[str, Description], wishes: Wishes) -> bool
         numbered = len({re.sub(r"[\d\W_]", "", name) for name in subfolders}) == 1  # pump1, pump2
         return not numbered and (recordings or pool.format == "arrays")
     return False
+
+
+def _target(pool: Pool, wishes: Wishes) -> target.Target:
+    """Data that has no labels is taken for normal running, unless it was meant to have some."""
+    if wishes.task == "anomaly" or wishes.normal:
+        return anomalies.find(pool, wishes.label, wishes.folders, wishes.normal)
+    try:
+        return target.find(pool, wishes.label, wishes.folders, wishes.task)
+    except target.NoLabel:
+        if wishes.task or wishes.folders:
+            raise
+        return anomalies.UNLABELLED
 
 
 def _usable(sheet: Sheet, devices: Mapping[str, Description]) -> Pool:

@@ -18,6 +18,8 @@ TOP_RATE = 48_000
 DEFAULT_WINDOW, SHORTEST_WINDOW, LONGEST_WINDOW = 128, 8, 512
 SHORTEST_SOUND = 1024  # rows
 PER_CLASS, PER_DEVICE = 50, 20  # windows that there should be without overlap, in the fleet and on a typical device
+WATCHED = 200  # the latter for anomalies, where each board fits a threshold
+BACKBONE_SHAPE = 3, 224, 224
 SMALL_SIDE, LARGE_SIDE, MANY_IMAGES = 32, 64, 5000  # a model learns few images by heart if it sees their detail
 RATE_TOLERANCE = 1.1
 
@@ -103,7 +105,7 @@ def _text(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
     if not rate:
         why = "The files do not show their rate. Give it for vibration, a serial sensor or model.mel_bands:"
         sheet.offer("data", "rate", 1000 if rough else 50, why)
-        if swings and target.classes:
+        if swings and target.classes and not target.watched:
             sheet.set("methods.randomize", "kind", "vibration", "the signal swings within a few rows")
     return _windows(sheet, pool, target, len(used), rate, run, rough)
 
@@ -158,7 +160,8 @@ def _windows(
     sheet: Sheet, pool: Pool, target: Target, channels: int, rate: float | None, run: float, rough: bool = False
 ) -> Layout:
     """`run` is the consecutive rows that have one label, or that a short file has."""
-    scarce = target.rows(pool) / max(PER_CLASS * max(len(target.classes), 2), PER_DEVICE * len(pool.devices))
+    each = WATCHED if target.watched else PER_DEVICE
+    scarce = target.rows(pool) / max(PER_CLASS * max(len(target.classes), 2), each * len(pool.devices))
     if rate and rate >= SOUND_RATE:
         natural = rate * SOUND_SECONDS
         longest = max(scarce, SHORTEST_SOUND)
@@ -189,6 +192,7 @@ def _images(sheet: Sheet, pool: Pool, target: Target, shape: tuple[int, ...]) ->
         height = width = min(height, width)
     scale = min((SMALL_SIDE if pool.rows < MANY_IMAGES else LARGE_SIDE) / (height * width) ** 0.5, 1)
     sample = (3 if colour else 1, *(max(round(side * scale), 1) for side in (height, width)))
+    sample = BACKBONE_SHAPE if target.watched else sample
     sheet.set("data", "kind", "images")
     sheet.set("data", "shape", sample, "channels, height, width; larger shows more detail, and trains more slowly")
     sheet.found["kind"] = (

@@ -14,6 +14,7 @@ LABEL_NAMES = *CLASS_NAMES[:-1], "target", "outcome", "y"
 CODE_NAMES = "class_id", "label_id", "activity_id"
 MOST_CODES = 20  # a label with more whole numbers than this is a quantity, unless its name says otherwise
 MOST_CLASSES = 1000
+LAST = "the last column, which has few values"
 
 
 class NoLabel(DataError):
@@ -26,6 +27,7 @@ class Target:
     counts: dict[str, Counter[str]]  # for each device, the rows of each class; empty for regression
     reason: str = ""  # why it is taken for the label, if that is a guess
     fewest: int = FEWEST  # rows of a class
+    watched: bool = False  # for anomalies, where samples need no label, and there may be none at all
 
     @property
     def classes(self) -> Counter[str]:
@@ -34,12 +36,16 @@ class Target:
         return Counter({name: total[name] for name in sorted(total, key=_natural) if total[name] >= self.fewest})
 
     def is_on(self, device: str) -> bool:
+        if self.watched:
+            return True
         if self.column:
             return device in self.column.each and self.column.each[device].count >= FEWEST
         return self.counts[device].total() >= FEWEST
 
     def rows(self, pool: Pool) -> int:
-        """That have a label."""
+        """That have a label, or need none."""
+        if self.watched:
+            return pool.rows
         return self.classes.total() or round(pool.rows * (1 - (self.column.missing if self.column else 0)))
 
 
@@ -54,7 +60,7 @@ def find(pool: Pool, label: str | None, folders: bool, task: str | None) -> Targ
     elif len(pool.folders) > 1:
         if task == "regression":
             raise DataError("--task regression needs a label column; the folders' names are classes")
-        return _of_folders(pool)
+        return of_folders(pool)
     elif pool.format == "text" and not folders:
         names = [column.name for column in pool.columns.values() if column.kind in ("number", "text")]
         raise NoLabel(
@@ -71,12 +77,14 @@ def find(pool: Pool, label: str | None, folders: bool, task: str | None) -> Targ
 
 def among(pool: Pool, target: Target, task: str | None) -> Target:
     """The same label, as only these devices have it."""
+    if target.watched:
+        return target
     if not target.column:
-        return _of_folders(pool)
+        return of_folders(pool)
     return _of_column(pool.columns[fold(target.column.name)], target.reason, task)
 
 
-def _of_folders(pool: Pool) -> Target:
+def of_folders(pool: Pool) -> Target:
     """A folder of text files with under a hundredth of the largest's rows holds a logger's settings, or the like."""
     fewest = max(FEWEST, max(pool.folders.values(), default=0) // 100 * (pool.format == "text"))
     return Target(None, {device: merged([found.folders]) for device, found in pool.devices.items()}, fewest=fewest)
@@ -175,7 +183,7 @@ def _guessed(pool: Pool) -> tuple[Pooled, str] | None:
             return pool.columns[name], "its name suggests so"
     # Numbers that look like classes may be a sensor's, so folders that could be classes come before them.
     fits = last.distinct if last.kind == "text" else _is_code(last) and len(pool.folders) < 2
-    return (last, "the last column, which has few values") if fits and not last.steady else None
+    return (last, LAST) if fits and not last.steady else None
 
 
 def _is_code(column: Pooled) -> bool:

@@ -22,6 +22,7 @@ from fedge_learning.methods.fedyogi import FEDYOGI
 from fedge_learning.methods.fpl import FPL
 from fedge_learning.methods.ga import GA
 from fedge_learning.methods.mixstyle import MIXSTYLE
+from fedge_learning.methods.mixture import MIXTURE
 from fedge_learning.methods.moon import MOON
 from fedge_learning.methods.pretrain import PRETRAIN
 from fedge_learning.methods.randomize import RANDOMIZE
@@ -34,6 +35,7 @@ from fedge_learning.methods.wsm import WSM
 _TABLE: list[Method[Any]] = [
     FEDAVG,
     RIDGE,
+    MIXTURE,
     # Optimization under drift
     FEDAVGM,
     FEDADAM,
