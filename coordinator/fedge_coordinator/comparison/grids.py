@@ -20,7 +20,17 @@ LR = "training.lr"
 # Powers of ten that the job's own rate is multiplied by: wide steps first, and then the gaps between them.
 LR_POWERS = 0, -0.5, 0.5, -1, 1, -0.25, 0.25, -0.75, 0.75, -1.5, -1.25, -2, 1.25, -1.75, 1.5
 # What says which trial it is, and what it is scored on.
-FIXED = ("name", "seed", "evaluation", "simulation", "training.only", "data.task", "data.classes", "data.label")
+FIXED = (
+    "name",
+    "seed",
+    "evaluation",
+    "simulation",
+    "training.only",
+    "data.task",
+    "data.classes",
+    "data.label",
+    "data.normal",
+)
 METHOD = "training.method"
 
 Grid = Mapping[str, Sequence[Any]]
@@ -66,7 +76,10 @@ def _arms(job: Job, design: Design) -> dict[str, Job]:
     if not methods or isinstance(methods, str):
         raise FedgeError("--methods needs a list of one or more methods")
     if not isinstance(methods, Mapping):
-        methods = {name: {METHOD: name} for name in methods}
+        # The usual reference takes steps, which a detector of anomalies does not.
+        methods = {name: {METHOD: name} for name in methods if not (job.data.watches and name == "fedavg")}
+    if not methods:
+        raise FedgeError('data.task = "anomaly" has only one method; compare its settings with --grid')
     job, arms = with_own(job, [str(settings.get(METHOD, "")) for settings in methods.values()]), dict[str, Job]()
     for name, settings in methods.items():
         if name in BASELINES:

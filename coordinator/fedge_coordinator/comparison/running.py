@@ -99,6 +99,8 @@ def _check(job: Job, design: Design) -> None:
         raise JobError("seed is too large to count on from")
     if design.metric not in (known := TASKS[job.data.task].metrics):
         raise FedgeError(f'--metric: {job.data.task} has no "{design.metric}"; {nearest(design.metric, known)}')
+    if job.data.watches and not job.data.normal:
+        raise JobError("with no labelled anomaly there is nothing to compare by; label some, and set data.normal")
     for name in design.baselines:
         if name not in BASELINES:
             raise FedgeError(f'--baselines: there is no baseline "{name}"; {nearest(name, (*BASELINES, "none"))}')

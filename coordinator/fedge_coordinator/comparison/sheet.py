@@ -33,7 +33,8 @@ def _as_text(rows: Sequence[Row], task: TaskName, metric: str) -> str:
 
     def cells(number: int, row: Row) -> list[str | float]:
         result = row.result
-        scores = {domain: scored.metrics[metric] for domain, scored in result.domains.items() if result.holdout}
+        domains = result.domains if result.holdout else {}
+        scores = {domain: scored.metrics[metric] for domain, scored in domains.items() if metric in scored.metrics}
         worst = max(scores, key=lambda domain: error(metric, scores[domain]), default="")
         return [
             *(number, row.method, row.fold, row.device, row.seed),

@@ -60,7 +60,8 @@ def _table(rows: Sequence[Row], metric: str, seeds: Sequence[int]) -> Table:
     found: dict[str, dict[int, list[float]]] = {}
     for row in rows:
         for domain, scored in row.result.domains.items():
-            found.setdefault(domain, {}).setdefault(row.seed, []).append(scored.metrics[metric])
+            if metric in scored.metrics:  # a domain with no labelled anomaly has no AUROC
+                found.setdefault(domain, {}).setdefault(row.seed, []).append(scored.metrics[metric])
     means = {domain: {seed: fmean(each) for seed, each in found[domain].items()} for domain in sorted(found)}
     return {domain: np.array([own.get(seed, fmean(own.values())) for seed in seeds]) for domain, own in means.items()}
 
@@ -84,7 +85,11 @@ def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, 
         weighted=float(np.average(list(domains.values()), weights=[sizes[domain] for domain in domains])),
         worst=domains[worst],
         worst_domain=worst,
-        metrics={name: float(np.mean(list(_table(rows, name, seeds).values()))) for name in TASKS[task].metrics},
+        metrics={
+            name: float(np.mean(list(scores.values())))
+            for name in TASKS[task].metrics
+            if (scores := _table(rows, name, seeds))
+        },
         confusion=[(*cell, count) for cell, count in sorted(confusion.items())],
         difference=_difference(table, reference, metric),
         trials=len(rows),
