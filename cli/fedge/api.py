@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from fedge import rollouts
+from fedge import rollouts, waiting
 from fedge.upkeep import Upkeep
 from fedge_agent.data.own import Reader
 from fedge_coordinator import enrolment, fitness, labelling, submission
@@ -87,6 +87,11 @@ class Fleet(Upkeep):
             if not store.names_around("", 1):
                 log.warning("no device is enrolled in %s yet", self.dir)
             return submission.submit(store, job, again=again)
+
+    def wait(self, run: int | None = None, watcher: Watcher | None = None) -> Status:
+        """Until a coordinator in another process has ended the run."""
+        with Store(self.dir) as store:
+            return status(store, waiting.run_to_end(store, run, watcher))
 
     def stop(self, run: int | None = None) -> int:
         """Stop a run, by default the one that is going, and return its number."""

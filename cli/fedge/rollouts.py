@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from math import inf, isfinite
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic
 from typing import Literal
 
+from fedge.waiting import looks
 from fedge_coordinator.rollout import RolloutState
 from fedge_coordinator.rollout_status import RolloutStatus, rollout_status
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, listed
 from fedge_core.release import Bounds
 
-RESTART = 15.0  # seconds that a wait outlasts its coordinator
 HEARING = 5.0  # seconds for boards to be heard, if the coordinator has only just started
-LOOK = 0.05  # seconds between looks at the store, at least
 
 Follower = Callable[[RolloutStatus], None]
 
@@ -59,23 +58,19 @@ def rollback(folder: Path, to: int | None, wait: bool, follower: Follower | None
 
 
 def _followed(store: Store, ours: RolloutState, wait: bool, follower: Follower | None) -> RolloutStatus:
-    """Looks take a fifth of the time at most, however large the fleet."""
     start, absent, found = monotonic(), -inf, None
-    seen = start
-    while True:
-        if store.attended():
-            seen = monotonic()
-        elif wait and (absent := monotonic()) > seen + RESTART:
-            raise FedgeError("the coordinator has stopped; the rollout goes on when it is started again")
-        began = monotonic()
-        if store.changed() or not found:
-            found = _status(store, ours, attended=wait or store.attended())
+    for news, attended in looks(store, "the rollout"):
+        now = monotonic()
+        absent = absent if attended else now
+        if news or not found:
+            found = _status(store, ours, attended=wait or attended)
             if follower:
                 follower(found)
         since = absent if found.switched or found.refused else max(start, absent)
-        if not wait or (found.over and not (found.state == "done" and found.away and began < since + HEARING)):
-            return found
-        sleep(max(LOOK, 4 * (monotonic() - began)))
+        if not wait or (found.over and not (found.state == "done" and found.away and now < since + HEARING)):
+            break
+    assert found
+    return found
 
 
 def _status(store: Store, ours: RolloutState, *, attended: bool) -> RolloutStatus:

@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from fedge import FedgeError, Fleet, display, rollouts
+from fedge import FedgeError, Fleet, display, rollouts, waiting
 from fedge.main import app
 from fedge_coordinator import deploying
 from fedge_coordinator.store import Store
@@ -46,7 +46,7 @@ def test_a_mistake_is_named_before_anything_is_exported(tmp_path, option, said):
 
 
 def test_a_wait_ends_when_the_coordinator_stays_away_and_the_decision_keeps(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollouts, "RESTART", 0.1)
+    monkeypatch.setattr(waiting, "RESTART", 0.1)
     with Store(tmp_path, create=True) as store:
         state = deploying.deploy(store, *release_of(threshold(0)), (), Bounds())
         with pytest.raises(FedgeError, match="goes on when it is started again"):

@@ -107,9 +107,18 @@ def revoke(name: str, fleet: Fleet) -> None:
 @FLEET
 @SET
 @AGAIN
-def submit(job: Path, fleet: Fleet, overrides: Sequence[str], again: bool) -> None:
+@option("--wait", is_flag=True, help="Follow the run to its end, and exit with status 0 only if it succeeded.")
+def submit(job: Path, fleet: Fleet, overrides: Sequence[str], again: bool, wait: bool) -> None:
     """Queue a job for the fleet's coordinator."""
-    print_lines(display.summary(fleet.status(fleet.submit(load_job(job, overrides), again=again), most=0))[:1])
+    run = fleet.submit(load_job(job, overrides), again=again)
+    if not wait:
+        print_lines(display.summary(fleet.status(run, most=0))[:1])
+        return
+    from fedge.progress import watching
+
+    with watching() as watcher:
+        status = fleet.wait(run, watcher)
+    conclude(status)
 
 
 @app.command()
