@@ -7,10 +7,12 @@ from torch import Tensor
 
 from fedge_coordinator.lineage import stored_model
 from fedge_coordinator.records import RunState
+from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
 from fedge_core.backbone import function_digest
-from fedge_core.errors import JobError
+from fedge_core.errors import JobError, listed
 from fedge_core.job import Data, Job
+from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_core.plan import Backbone, unpack_program
 from fedge_learning.methods import METHODS
 from fedge_learning.network import MODEL, Network
@@ -23,6 +25,10 @@ def from_run(
     """An earlier run's model with its normalization, what does not match, and that run."""
     with Store(folder) as store, store.transaction(writes=False):
         state, blobs = store.run(number).state, store.blobs(number)
+    (state, blobs), *others = (parts := parts_of(state, blobs, model_named(job) or None)).values()
+    if others:
+        example = f'"{RUN_PREFIX}{number}/{min(parts)}"'
+        raise JobError(f"model.weights: run {number} has the models {listed([*parts])}; name one, as in {example}")
     if not state.round and state.state != "done":
         raise JobError(f"model.weights: run {number} has not finished a round")
     program = unpack_program(blobs["program"])

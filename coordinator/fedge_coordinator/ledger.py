@@ -87,7 +87,7 @@ class Ledger:
             self.aggregate(plan).count(read, {})
         if plan == "test":
             self.aggregate(plan, member.domain).count(read, {})
-        metrics = self._learner.metrics(read.own) if plan in ("train", "validate") else {}
+        metrics = self._learner.metrics(read.own) if plan in ("train", "validate", "choose") else {}
         if state.job.training.selection == "utility":
             member.loss = metrics.get("loss", member.loss)
         if (count := read.samples.get("train", 0)) == terms.most < samples.get("train", 0):

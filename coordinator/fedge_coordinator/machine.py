@@ -20,7 +20,8 @@ from fedge_coordinator.peer import FIRST_POLL, Peer
 from fedge_coordinator.post import Post
 from fedge_coordinator.records import Device, Posted
 from fedge_coordinator.rollout import Decided, Release, Rollout, RolloutState
-from fedge_coordinator.run import Checkpoint, Run
+from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.several.run import AnyRun
 from fedge_core.channel import Arrival, Channel
 from fedge_core.envelope import KNOCK, CoordinatorEnvelope, Kind, OtherVersion, kind_of, open_join, ticket
 from fedge_core.errors import PeerError
@@ -80,7 +81,7 @@ def heartbeat_for(devices: int) -> int:
 
 class Coordinator:
     def __init__(self, key: bytes, intake: Intake | None = None) -> None:
-        self.run: Run | None = None
+        self.run: AnyRun | None = None
         self.online: dict[str, Hello] = {}
         self.post = Post()
         self._signer, self._intake = SigningKey(key), intake
@@ -143,7 +144,7 @@ class Coordinator:
         self._unpolled = deque(self._peers)
         return self._settle(now)
 
-    def start(self, run: Run | None, now: float) -> list[Effect]:
+    def start(self, run: AnyRun | None, now: float) -> list[Effect]:
         """Take up this run, or none, in place of the current one."""
         self._drop_run()
         self.run = run
@@ -351,7 +352,7 @@ class Coordinator:
         effects, self._effects = self._effects, []
         return effects
 
-    def _assign(self, run: Run, name: str, now: float) -> None:
+    def _assign(self, run: AnyRun, name: str, now: float) -> None:
         peer, hello = self._peers[name], self.online.get(name)
         peer.poll_at = now + peer.poll_wait
         self._next_look = min(self._next_look, peer.poll_at)

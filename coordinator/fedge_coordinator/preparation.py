@@ -1,6 +1,7 @@
 """Builds what a new run starts with: its first model, and the compiled program for its devices."""
 
 import secrets
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fedge_coordinator.inheritance import from_run
 from fedge_coordinator.lineage import patch_name
 from fedge_coordinator.quantizing import calibration_for
 from fedge_coordinator.records import RunState
+from fedge_coordinator.several.preparing import prepare_several
 from fedge_coordinator.store import IMPORT
 from fedge_core import tensors
 from fedge_core.backbone import blob_name, function_digest
@@ -36,6 +38,11 @@ MAX_BATCH_VALUES = 1 << 28
 
 def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[RunState, dict[str, bytes]]:
     guarantees.require(asked)
+    one = partial(_prepare_one, cache=cache)
+    return prepare_several(asked, earlier, one) if asked.has_several else one(asked, earlier)
+
+
+def _prepare_one(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[RunState, dict[str, bytes]]:
     job, backbone, cut = freeze(asked, cache) if asked.model.backbone else (settled(asked), None, None)
     if job.training.batch_size * torch.Size(job.data.sample_shape).numel() > MAX_BATCH_VALUES:
         raise JobError(f"a batch would hold more than {MAX_BATCH_VALUES} values; lower training.batch_size")

@@ -38,6 +38,7 @@ class Member(Struct, omit_defaults=True, gc=False):
     """A device's part in one run."""
 
     domain: str
+    model: str = ""  # that it belongs to, in a run with several
     board: bytes = b""  # the start of its key, which tells a replacement from the board before
     boot: int = 0
     labelled: int | None = None  # the samples that a live sensor had given when it was last heard
@@ -212,6 +213,13 @@ class Budget(Struct):
     ticket: int = 0  # as in that phase's tasks
 
 
+class Chosen(Struct, frozen=True):
+    """The last time that all of a clustered run's training devices chose their models."""
+
+    round: int | None = None
+    settled: bool = False  # so few moved that they are not asked again
+
+
 class RunState(Struct, kw_only=True):
     number: int = 0
     job: Job
@@ -246,6 +254,9 @@ class RunState(Struct, kw_only=True):
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0.0
+    # A run with several models has no tensors itself, and `model` is a hash of theirs. `several/parts.py` gives each.
+    models: "dict[str, RunState]" = field(default_factory=dict)  # without their members
+    chosen: Chosen = field(default_factory=Chosen)
 
     @property
     def started(self) -> bool:

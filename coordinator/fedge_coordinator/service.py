@@ -6,6 +6,7 @@ It leaves the clock and the wire to its caller: `serve.py` for a real fleet, or 
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 from time import time
 
@@ -17,6 +18,10 @@ from fedge_coordinator.masking.run import MaskedRun
 from fedge_coordinator.records import Device, Entry, RunState, Watcher
 from fedge_coordinator.rollout import Decided, Release
 from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.several.architectures import MixedRun
+from fedge_coordinator.several.clusters import ClusteredRun
+from fedge_coordinator.several.run import AnyRun
+from fedge_coordinator.several.strand import Outfit
 from fedge_coordinator.spool import Spool
 from fedge_coordinator.store import Store
 from fedge_coordinator.workshop import variants_of
@@ -175,11 +180,18 @@ class Service:
                 self._carry_out(machine.start(None, now))
             if self.queue and not machine.run:
                 state, blobs = store.run(self.queue[0]).state, store.blobs(self.queue[0])
-                variants = variants_of(state, blobs, store.folder / "graphs", bool(store.get("simulated")))
-                kind = MaskedRun if state.job.privacy.secure_aggregation else CalibratedRun
-                run = kind(state, blobs, variants, learner_of(state), _judge, store.get("serial"), now)
+                run = self._taken_up(state, blobs, now)
                 self._watch(state, [])
                 self._carry_out(machine.start(run, now))
+
+    def _taken_up(self, state: RunState, blobs: dict[str, bytes], now: float) -> AnyRun:
+        store, serial = self._store, self._store.get("serial")
+        variants = partial(variants_of, cache=store.folder / "graphs", simulated=bool(store.get("simulated")))
+        if state.models:
+            several = MixedRun if state.job.models else ClusteredRun
+            return several(state, blobs, Outfit(variants, learner_of, _judge), serial, now)
+        kind = MaskedRun if state.job.privacy.secure_aggregation else CalibratedRun
+        return kind(state, blobs, variants(state, blobs), learner_of(state), _judge, serial, now)
 
     def _carry_out(self, effects: Iterable[Effect]) -> None:
         for effect in effects:

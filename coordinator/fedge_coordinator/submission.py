@@ -9,11 +9,12 @@ from msgspec import json
 from msgspec.structs import replace
 
 from fedge_coordinator.database import FILE
+from fedge_coordinator.several.parts import blobs_of
 from fedge_coordinator.store import IMPORT, Store
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
 from fedge_core.job.own_method import files_of
-from fedge_core.job_file import RUN_PREFIX
+from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_learning.backbones.files import backbone_files
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def earlier_run(folder: Path, job: Job) -> tuple[Path, int] | None:
     """The fleet's folder and the run that `model.weights` names, if it names a run."""
     weights = job.model.weights or ""
     if weights.startswith(RUN_PREFIX):
-        if not (number := weights.removeprefix(RUN_PREFIX)).isdecimal() or len(number) > 9:
+        if not (number := weights.removeprefix(RUN_PREFIX).partition("/")[0]).isdecimal() or len(number) > 9:
             raise JobError(f'model.weights: "{weights}" needs a run\'s number, as in "{RUN_PREFIX}1"')
         with Store(folder) as store:
             return folder, store.run(int(number)).state.number
@@ -77,7 +78,11 @@ def digest_of(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> byt
     """Files count by their content, so that a job is the same wherever it is started from."""
     model = job.model
     files = {"model.name": model.file, "model.weights": None if earlier else model.weights}
-    contents = [context]
+    contents, models = [context], dict(job.models)
+    for name, entry in models.items():
+        file, _, maker = (entry.name or "").rpartition(":")
+        files |= {f"models.{name}.name": file, f"models.{name}.weights": entry.weights}
+        models[name] = replace(entry, name=maker or None, weights=None)
     for key, file in files.items():
         try:
             contents.append(sha256(Path(file).read_bytes()).digest() if file else b"")
@@ -88,19 +93,23 @@ def digest_of(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> byt
         model = replace(model, backbone="a folder")
     if earlier:
         with Store(earlier[0]) as other:
-            contents.append(other.run(earlier[1]).state.model)
+            contents.append(other.run(earlier[1]).state.model + model_named(job).encode())
     files_named = files_of(job.training.method, job.own_methods).items()
     method = "+".join(f"{own.sha256}:{own.variable}" if own else entry for entry, own in files_named)
-    job = replace(job, training=replace(job.training, method=method or None), own_methods=())
+    job = replace(job, training=replace(job.training, method=method or None), own_methods=(), models=models)
     placeless = replace(job, model=replace(model, name=model.name.removeprefix(model.file), weights=None))
     return sha256(json.encode([placeless, contents], order="deterministic")).digest()
 
 
 def imported(store: Store, number: int, job: Job) -> dict[str, str]:
     """The paths of the files that a run's model imports, and the SHA-256 of each as the run has it."""
-    folder = Path(job.model.file).parent
-    kept = ((name, text) for name, text in store.blobs(number).items() if name.startswith(IMPORT))
-    return {str(folder / name.removeprefix(IMPORT)): sha256(text).hexdigest() for name, text in kept}
+    state, blobs, found = store.run(number).state, store.blobs(number), {}
+    for model in state.models or [""]:
+        folder = Path(job.parts.get(model, job).model.file).parent
+        own = (blobs_of(model, blobs) if model else blobs).items()
+        kept = ((name.removeprefix(IMPORT), text) for name, text in own if name.startswith(IMPORT))
+        found |= {str(folder / name): sha256(text).hexdigest() for name, text in kept}
+    return found
 
 
 def are_unchanged(files: Mapping[str, str]) -> bool:

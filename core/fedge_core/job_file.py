@@ -16,6 +16,7 @@ from fedge_core.errors import JobError, listed, nearest
 from fedge_core.job import Job, Privacy, Section, guarantees
 from fedge_core.job.model import HUB_NAME
 from fedge_core.job.own_method import entries
+from fedge_core.job.several import Architecture
 from fedge_core.job.simulation import Traits
 
 if sys.version_info >= (3, 11):
@@ -75,6 +76,12 @@ def changed(job: Job, settings: Mapping[str, Any]) -> Job:
     return _anchored(parse_job(table), Path(), ())
 
 
+def model_named(job: Job) -> str:
+    """Of the several in the run that `model.weights` names, as in "run:3/small". Empty if it names none."""
+    weights = job.model.weights or ""
+    return weights.partition("/")[2] if weights.startswith(RUN_PREFIX) else ""
+
+
 def value_of(written: str) -> Any:
     """As in TOML, and a bare word is a string."""
     try:
@@ -96,6 +103,16 @@ def _anchored(job: Job, home: Path, overridden: Sequence[str]) -> Job:
         folder = anchored("model.backbone", model.backbone)
         if Path(folder).exists() or not HUB_NAME.fullmatch(model.backbone):
             model = replace(model, backbone=folder)
+
+    models = dict(job.models)
+    for name, entry in models.items():
+        if (entry.weights or "").startswith(RUN_PREFIX):
+            raise JobError(f"models.{name}.weights names a file; with a run in model.weights, all models start from it")
+        file, _, maker = (entry.name or "").rpartition(":")
+        named = f"{anchored(f'models.{name}.name', file)}:{maker}" if file else entry.name
+        weights = entry.weights and anchored(f"models.{name}.weights", entry.weights)
+        models[name] = replace(entry, name=named, weights=weights)
+    job = replace(job, models=models)
 
     if method := job.training.method:
         method = "+".join(entries(method, Path() if "training.method" in overridden else home))
@@ -188,6 +205,11 @@ def _check_keys(table: Mapping[str, Any], section: type[Section], prefix: str) -
             raise JobError(f'unknown key "{prefix}{key}"; {hint}')
         if _is_section(kinds[key]) and isinstance(value, dict):
             _check_keys(value, kinds[key], f"{prefix}{key}.")
+        if kinds[key] == dict[str, Architecture] and isinstance(value, dict):
+            for name, entry in value.items():
+                if not isinstance(entry, dict):
+                    raise JobError(f"{key}.{name}: each model has a table, as in [{key}.small]; or is [model] meant?")
+                parse_section(entry, Architecture, f"{key}.{name}.")
         for kind in (kinds[key], *get_args(kinds[key])):
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise JobError(f'{prefix}{key} cannot be "{value}"; choose from {listed(get_args(kind), 20)}')

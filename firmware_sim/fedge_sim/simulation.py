@@ -14,7 +14,7 @@ from fedge_coordinator.records import Watcher
 from fedge_coordinator.store import Store
 from fedge_coordinator.submission import submit, take_over
 from fedge_core.engine import Engine
-from fedge_core.errors import DataError, FedgeError, JobError, nearest
+from fedge_core.errors import DataError, FedgeError, JobError, listed, nearest
 from fedge_core.job import Job
 from fedge_core.job.own_method import files_of
 from fedge_core.tenancy import require_vacant
@@ -59,6 +59,14 @@ def check_fleet(boards: Mapping[str, Board], job: Job) -> None:
         key = "min_devices" if job.training.min_devices else "devices_per_round"
         need = f"training.{key} is {job.training.devices_needed}" if training else "the job needs one"
         raise JobError(f"the data has {training} training devices, and {need}")
+    used = {
+        job.model_for(name, board.domain)
+        for name, board in boards.items()
+        if job.models and job.trains(name, board.domain)
+    }
+    if job.models and (idle := [name for name in job.parts if name not in used]):
+        key = f"models.{idle[0]}.devices names none" if idle[0] in job.models else "[models] leave none for [model]"
+        raise JobError(f"each model needs a training device, and {key}; the data has {listed(sorted(boards))}")
 
 
 def require_known(only: frozenset[str], devices: Collection[str]) -> None:
@@ -123,7 +131,9 @@ def engine_for(job: Job) -> Callable[[], Engine]:
     from fedge_sim.torch_turns import TorchInTurns
 
     methods = [own.text for own in files_of(job.training.method, job.own_methods).values() if own]
-    return partial(TorchInTurns, Source.read(Path(job.model.file)) if job.model.file else None, methods=methods)
+    if len(files := {part.model.file for part in job.parts.values()} - {""}) > 1:
+        raise JobError('to simulate several models with model.engine = "torch", define them all in one file')
+    return partial(TorchInTurns, Source.read(Path(files.pop())) if files else None, methods=methods)
 
 
 def paths_in(data: Path, job: Job) -> dict[str, Path]:

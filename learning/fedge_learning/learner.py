@@ -1,9 +1,10 @@
 """A job's two halves: the routines that devices run, and the coordinator's answer to each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from msgspec.structs import replace as changed
 from torch import Tensor
 
 from fedge_core.job import Job
@@ -27,6 +28,8 @@ from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine, summed
 from fedge_learning.summable import BRIEF
 from fedge_learning.tasks import task_of
+
+CHOSEN_BY = 256  # samples, at most
 
 
 def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
@@ -53,7 +56,13 @@ def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
         "train": validated(network, job, rounds.device(network, job)),
         "validate": scoring(network, "validation") + outlined("train"),
         "test": scoring(network, "all") + outlined("all"),
-    }
+    } | ({"choose": choosing(network)} if job.clusters.count > 1 else {})
+
+
+def choosing(network: Network) -> Routine:
+    """The loss by which a device chooses its cluster."""
+    routine = scoring(network, "train")
+    return replace(routine, stages=tuple(changed(stage, most=CHOSEN_BY) for stage in routine.stages))
 
 
 def validated(network: Network, job: Job, training: Routine) -> Routine:

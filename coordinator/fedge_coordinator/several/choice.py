@@ -23,7 +23,13 @@ class Audition(Run):
     """One model, scored by some devices."""
 
     def __init__(
-        self, whole: RunState, strand: Strand, outfit: Outfit, names: Sequence[str], awaited: Collection[str], now: float
+        self,
+        whole: RunState,
+        strand: Strand,
+        outfit: Outfit,
+        names: Sequence[str],
+        awaited: Collection[str],
+        now: float,
     ) -> None:
         """The `awaited` devices have until the deadline, even if they are not there."""
         members = {name: whole.members[name] for name in names if name in whole.members}

@@ -35,7 +35,9 @@ class ClusteredRun(SeveralRun):
     _everyone = False  # whether all training devices were asked to it
 
     def _strand(self, name: str, part: RunState, blobs: dict[str, bytes], now: float) -> Strand:
-        return (Trunk if name == FIRST else Strand)(self.state, part, blobs, self._outfit, self._outfit.learner(part), now)
+        return (Trunk if name == FIRST else Strand)(
+            self.state, part, blobs, self._outfit, self._outfit.learner(part), now
+        )
 
     def _model_for(self, device: Device) -> str:
         return next(iter(self._strands)) if len(self._strands) == 1 or self.state.phase.kind == "survey" else ""
@@ -94,7 +96,9 @@ class ClusteredRun(SeveralRun):
             if not (step := choice.next_step()):
                 break
             for model, names in step.items():
-                choice.auditions[model] = Audition(self.state, self._strands[model], self._outfit, names, choice.awaited, now)
+                choice.auditions[model] = Audition(
+                    self.state, self._strands[model], self._outfit, names, choice.awaited, now
+                )
             self._rejoin()
         self._choice = None
         self._settle(checkpoint, choice)

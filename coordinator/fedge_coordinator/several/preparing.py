@@ -38,6 +38,7 @@ def prepare_several(asked: Job, earlier: Earlier, prepare: Callable[[Job, Earlie
         job=replace(first.job, models=asked.models),
         parameters=first.parameters,
         normalizes=first.normalizes,
+        notes=tuple(dict.fromkeys(note for state in models.values() for note in state.notes)),
         taught=set[str]().union(*(state.taught for state in models.values())),
         series=first.series,
         model=digest_of(models),

@@ -195,7 +195,11 @@ class SeveralRun:
                     raise FedgeError(self._about(name, strand.state.detail))
             if self._cleared and all(strand.place > place_of(state.phase) for strand in self._strands.values()):
                 self._pool(checkpoint, devices)
-            if self._cleared or place_of(state.phase)[0] == inf or not self._is_prepared(checkpoint, now, devices, online):
+            if (
+                self._cleared
+                or place_of(state.phase)[0] == inf
+                or not self._is_prepared(checkpoint, now, devices, online)
+            ):
                 break
             self._clear()
         self._show()
@@ -233,14 +237,18 @@ class SeveralRun:
         for name, strand in self._strands.items():
             if strand.place == place_of(self.state.phase):
                 share = sizes[name] / (sum(sizes.values()) or 1)
-                buffer = training.buffer and min(max(1, ceil(training.buffer * share)), cohorts[name] or training.buffer)
+                buffer = training.buffer and min(
+                    max(1, ceil(training.buffer * share)), cohorts[name] or training.buffer
+                )
                 strand.take(cohorts[name], buffer)
                 strand.clear()
 
     def _pool(self, checkpoint: Checkpoint, devices: Devices) -> None:
         state, phase, self._cleared = self.state, self.state.phase, False
         shares = (strand.share for strand in self._strands.values())
-        current = [share for share in shares if share and (share.entry.kind, share.entry.round) == (phase.kind, phase.round)]
+        current = [
+            share for share in shares if share and (share.entry.kind, share.entry.round) == (phase.kind, phase.round)
+        ]
         self._sum_up()
         checkpoint.entries.append(entry := pooled(state, current, self._learner, devices))
         state.round = phase.round
@@ -251,7 +259,9 @@ class SeveralRun:
                 strand.state.state, strand.state.phase = "waiting", Phase("score", phase.round)
             reasons = {name: member.problem for name, member in state.members.items()} | entry.left_out
             missing = {name: reasons.get(name) or "it was not there" for name in state.holdout.missing}
-            raise FedgeError(f"the models are trained, but no held-out domain could be scored; {schedule.first(missing)}")
+            raise FedgeError(
+                f"the models are trained, but no held-out domain could be scored; {schedule.first(missing)}"
+            )
         state.phase = replace(upcoming or Phase("calibrate", phase.round), serial=phase.serial)
 
     def _show(self) -> None:
@@ -272,7 +282,14 @@ class SeveralRun:
         state.model = digest_of(parts)
         state.taught = state.taught.union(*(part.taught for part in parts.values()))
         state.samples_shared = any(part.samples_shared for part in parts.values())
+        each = {name: part.notes for name, part in parts.items()}
+        common = [note for note in next(iter(each.values())) if all(note in notes for notes in each.values())]
+        own = (self._about(name, note) for name, notes in each.items() for note in notes if note not in common)
+        state.notes = (*common, *own)
         state.round = min(state.round, *(part.round for part in parts.values()))
+
+
+AnyRun = Run | SeveralRun
 
 
 def _apportioned(seats: int | None, sizes: Mapping[str, int], round: int) -> Mapping[str, int | None]:

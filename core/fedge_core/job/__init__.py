@@ -3,13 +3,16 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
+from fedge_core.job import several
 from fedge_core.job.aggregation import Aggregation
 from fedge_core.job.data import Data
 from fedge_core.job.model import Model
 from fedge_core.job.own_method import OwnMethod
 from fedge_core.job.privacy import Privacy
 from fedge_core.job.section import Count, Fraction, Positive, Section, Text, Whole
+from fedge_core.job.several import MAIN, Architecture, Clusters
 from fedge_core.job.simulation import Simulation
 
 __all__ = ["Data", "Evaluation", "Export", "Job", "Model", "Privacy", "Section", "Simulation", "Training", "Wire"]
@@ -78,6 +81,8 @@ class Job(Section, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     data: Data
     model: Model = field(default_factory=Model)
+    models: dict[str, Architecture] = field(default_factory=dict)  # in its place, for some devices
+    clusters: Clusters = field(default_factory=Clusters)
     training: Training = field(default_factory=Training)
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)  # each method's own settings, by its name
     own_methods: tuple[OwnMethod, ...] = ()  # filled in from the files that training.method names
@@ -89,11 +94,28 @@ class Job(Section, frozen=True, kw_only=True):
     simulation: Simulation = field(default_factory=Simulation)
 
     def __post_init__(self) -> None:
+        several.check(self.models, self.clusters, self.model)
+        if self.clusters.count > 1 and self.training.rounds == 1:
+            raise ValueError("clusters.count needs two rounds or more, as the first only finds the clusters")
         if self.aggregation.robust and (self.wire.keep < 1 or self.wire.update_bytes):
             raise ValueError(
                 f'aggregation.rule = "{self.aggregation.rule}" needs dense updates, '
                 "so it cannot go with wire.keep or wire.update_bytes"
             )
+
+    @property
+    def has_several(self) -> bool:
+        return bool(self.models) or self.clusters.count > 1
+
+    @property
+    def parts(self) -> dict[str, "Job"]:
+        """A job for each of its architectures."""
+        models = {MAIN: self.model} | {name: entry.over(self.model) for name, entry in self.models.items()}
+        return {name: replace(self, model=model, models={}) for name, model in models.items()}
+
+    def model_for(self, device: str, domain: str) -> str:
+        """The name of a device's architecture."""
+        return several.named_for({name: entry.devices for name, entry in self.models.items()}, device, domain) or MAIN
 
     def trains(self, device: str, domain: str) -> bool:
         return domain not in self.evaluation.holdout and (not self.training.only or device in self.training.only)
