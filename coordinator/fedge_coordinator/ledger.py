@@ -87,12 +87,12 @@ class Ledger:
             self.aggregate(plan).count(read, {})
         if plan == "test":
             self.aggregate(plan, member.domain).count(read, {})
-        metrics = self._learner.metrics(read.own) if plan in ("train", "validate", "choose") else {}
+        metrics = self._learner.metrics(read.own) if plan in ("train", "validate", "probe") else {}
         if state.job.training.selection == "utility":
             member.loss = metrics.get("loss", member.loss)
         if (count := read.samples.get("train", 0)) == terms.most < samples.get("train", 0):
             self.capped[name] = count
-        kept = "" if plan == "survey" else (OUTLINE, BY_DOMAIN)
+        kept = "" if plan in ("survey", "probe") else (OUTLINE, BY_DOMAIN)
         own = {key: value for key, value in read.own.items() if key.startswith(kept)}
         self.answers[name] = Answer(assignment.serial, result, late, terms.weight * count, own, metrics)
         self.left_out.pop(name, None)

@@ -4,7 +4,7 @@ It leaves the clock and the wire to its caller: `serve.py` for a real fleet, or 
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from math import inf
@@ -20,8 +20,8 @@ from fedge_coordinator.rollout import Decided, Release
 from fedge_coordinator.run import Checkpoint
 from fedge_coordinator.several.architectures import MixedRun
 from fedge_coordinator.several.clusters import ClusteredRun
+from fedge_coordinator.several.outfit import Outfit, Teacher
 from fedge_coordinator.several.run import AnyRun
-from fedge_coordinator.several.strand import Outfit
 from fedge_coordinator.spool import Spool
 from fedge_coordinator.store import Store
 from fedge_coordinator.workshop import variants_of
@@ -43,6 +43,12 @@ def learner_of(state: RunState) -> Learner:
     from fedge_learning.learner import JobLearner  # loads torch, which nothing else here needs
 
     return JobLearner(state.job, state.normalizes)
+
+
+def _teacher(state: RunState, blobs: Mapping[str, bytes]) -> Teacher:
+    from fedge_coordinator.several.preparing import teacher_of  # loads torch too
+
+    return teacher_of(state, blobs)
 
 
 def _judge(state: RunState, finding: Finding) -> Calibrating | None:
@@ -185,11 +191,11 @@ class Service:
                 self._carry_out(machine.start(run, now))
 
     def _taken_up(self, state: RunState, blobs: dict[str, bytes], now: float) -> AnyRun:
-        store, serial = self._store, self._store.get("serial")
-        variants = partial(variants_of, cache=store.folder / "graphs", simulated=bool(store.get("simulated")))
+        serial, simulated = self._store.get("serial"), bool(self._store.get("simulated"))
+        variants = partial(variants_of, cache=self._store.folder / "graphs", simulated=simulated)
         if state.models:
             several = MixedRun if state.job.models else ClusteredRun
-            return several(state, blobs, Outfit(variants, learner_of, _judge), serial, now)
+            return several(state, blobs, Outfit(variants, learner_of, _teacher, _judge, simulated), serial, now)
         kind = MaskedRun if state.job.privacy.secure_aggregation else CalibratedRun
         return kind(state, blobs, variants(state, blobs), learner_of(state), _judge, serial, now)
 

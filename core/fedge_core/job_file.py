@@ -139,6 +139,8 @@ def parse_job(table: Mapping[str, Any]) -> Job:
             if value is not None and isinstance(filled.setdefault(section, {}), dict):
                 filled[section].setdefault(last, value)
     job = parse_section(filled, Job, "")
+    if job.teaching.share and not job.models:
+        raise JobError("teaching.share goes with several architectures, as in [models.small]")
     guarantees.require(job)
     return job
 

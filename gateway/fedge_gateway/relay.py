@@ -29,7 +29,7 @@ from fedge_gateway.allowance import site_job, within
 from fedge_learning import odd_units
 
 KINDS: dict[PlanName, PhaseKind] = {"survey": "survey", "train": "train", "validate": "score", "test": "score"}
-KINDS |= {"choose": "score"}
+KINDS |= {"probe": "score"}
 KINDS |= {plan: plan for plan in CALIBRATING}
 AT_ONCE = Timetable(1e-3)
 

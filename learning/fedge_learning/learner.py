@@ -16,6 +16,7 @@ from fedge_learning import (
     outline,
     private_score,
     private_survey,
+    prototypes,
     rounds,
     sample_survey,
     scales,
@@ -56,13 +57,15 @@ def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
         "train": validated(network, job, rounds.device(network, job)),
         "validate": scoring(network, "validation") + outlined("train"),
         "test": scoring(network, "all") + outlined("all"),
-    } | ({"choose": choosing(network)} if job.clusters.count > 1 else {})
+    } | probing(network, job)
 
 
-def choosing(network: Network) -> Routine:
-    """The loss by which a device chooses its cluster."""
+def probing(network: Network, job: Job) -> dict[PlanName, Routine]:
+    """In a run with several models: the loss by which a device chooses its cluster, or its prototypes."""
+    if job.clusters.count == 1:
+        return {"probe": prototypes.device(network)} if job.teaching.share else {}
     routine = scoring(network, "train")
-    return replace(routine, stages=tuple(changed(stage, most=CHOSEN_BY) for stage in routine.stages))
+    return {"probe": replace(routine, stages=tuple(changed(stage, most=CHOSEN_BY) for stage in routine.stages))}
 
 
 def validated(network: Network, job: Job, training: Routine) -> Routine:

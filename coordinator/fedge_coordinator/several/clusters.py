@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from fedge_coordinator import schedule
 from fedge_coordinator.records import Device, RunState
-from fedge_coordinator.run import Checkpoint, Run
-from fedge_coordinator.several.choice import Audition, Choice
+from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.several.choice import Choice
 from fedge_coordinator.several.founding import Trunk, grouped
 from fedge_coordinator.several.parts import stored_as, usual_models
 from fedge_coordinator.several.run import Devices, Online, SeveralRun
@@ -44,10 +44,6 @@ class ClusteredRun(SeveralRun):
 
     def _is_vacant(self, strand: Strand) -> bool:
         return not schedule.trainers(strand.state) and any(schedule.trainers(s.state) for s in self._strands.values())
-
-    def _runs(self) -> list[Run]:
-        auditions = self._choice.auditions.values() if self._choice else ()
-        return [*self._strands.values(), *(audition for audition in auditions if not audition.state.finished)]
 
     def _show(self) -> None:
         super()._show()
@@ -84,22 +80,11 @@ class ClusteredRun(SeveralRun):
             return True
         self._choice = choice
         while True:
-            for model, audition in choice.auditions.items():
-                if not audition.state.finished:
-                    if own := audition.advance(now, devices, online):
-                        self._strands[model].keep(own.blobs)
-                        self._take(checkpoint, model, own)
-                    if audition.state.finished:
-                        self._rejoin()
-            if not all(audition.state.finished for audition in choice.auditions.values()):
+            if not self._have_auditioned(checkpoint, now, devices, online):
                 return False
-            if not (step := choice.next_step()):
+            self._audition(choice.next_step(self._auditions), choice.awaited, now)
+            if not self._auditions:
                 break
-            for model, names in step.items():
-                choice.auditions[model] = Audition(
-                    self.state, self._strands[model], self._outfit, names, choice.awaited, now
-                )
-            self._rejoin()
         self._choice = None
         self._settle(checkpoint, choice)
         for name, member in self.state.members.items():

@@ -1,6 +1,7 @@
 """Builds what a run with several models starts with, from what each of them would start with alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import prod
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,18 +9,24 @@ from msgspec.structs import replace
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.parts import Part, in_use, stored_as
 from fedge_coordinator.several.run import digest_of
-from fedge_coordinator.store import Store
+from fedge_coordinator.store import IMPORT, Store
 from fedge_core.errors import JobError, listed
 from fedge_core.job import Job
-from fedge_core.job.several import MAIN
+from fedge_core.job.several import MAIN, Teaching
 from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_core.plan import unpack_program
+from fedge_learning.source import Source
+from fedge_learning.teaching import JobTeacher
+
+SHARE = 0.35  # of teaching, by default
+MOST_VALUES = 1 << 14  # in a sample
 
 Earlier = tuple[Path, int] | None  # the folder and the run that `model.weights` names
 
 
 def prepare_several(asked: Job, earlier: Earlier, prepare: Callable[[Job, Earlier], Part]) -> Part:
     parts: dict[str, Part] = {}
+    asked, notes = _with_teaching(asked)
     for name, (job, start) in _starts(asked, earlier).items():
         try:
             parts[name] = prepare(job, start)
@@ -32,7 +39,7 @@ def prepare_several(asked: Job, earlier: Earlier, prepare: Callable[[Job, Earlie
                 f'training.method "{state.job.training.method}" takes no training steps, which a run with several '
                 'models needs; set training.method = "fedavgm"'
             )
-        state.series = first.series
+        state.series, state.notes = first.series, (*notes, *state.notes)
     models = {name: state for name, (state, _) in parts.items()}
     whole = RunState(
         job=replace(first.job, models=asked.models),
@@ -46,6 +53,29 @@ def prepare_several(asked: Job, earlier: Earlier, prepare: Callable[[Job, Earlie
         models=models,
     )
     return whole, {key: data for name, (_, blobs) in parts.items() for key, data in stored_as(name, blobs).items()}
+
+
+def teacher_of(state: RunState, blobs: Mapping[str, bytes]) -> JobTeacher:
+    imports = {name.removeprefix(IMPORT): text for name, text in blobs.items() if name.startswith(IMPORT)}
+    file = state.job.model.file
+    return JobTeacher(state.job, Source(Path(file), blobs["source"], imports) if file else None)
+
+
+def _with_teaching(job: Job) -> tuple[Job, tuple[str, ...]]:
+    """With its share spelt out, and a note if its models have to train apart."""
+    if not job.models or job.teaching.share == 0:
+        return job, ()
+    why = ""
+    if job.data.task != "classification" or job.data.kind == "table":
+        why = "examples can be made only for classes of signals, images or arrays"
+    elif not job.model.backbone and prod(job.data.sample_shape) > MOST_VALUES:
+        why = f"examples of over {MOST_VALUES:,} values would take the coordinator too long to make"
+    elif job.model.unfreeze:
+        why = "examples cannot be made for the blocks of model.unfreeze"
+    if why and job.teaching.share:
+        raise JobError(f"teaching.share cannot be met: {why}")
+    share = 0.0 if why else job.teaching.share or SHARE
+    return replace(job, teaching=Teaching(share=share)), (f"the models do not teach each other: {why}",) * bool(why)
 
 
 def _starts(asked: Job, earlier: Earlier) -> dict[str, tuple[Job, Earlier]]:

@@ -8,7 +8,7 @@ A model with no device to ask holds the others up for one deadline, and then let
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from hashlib import sha256
 from math import ceil, inf
 
@@ -18,10 +18,12 @@ from fedge_coordinator import schedule
 from fedge_coordinator.lookout import Lookout
 from fedge_coordinator.records import Device, Member, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
+from fedge_coordinator.several.audition import Audition
 from fedge_coordinator.several.joint import Among, JointAssignments
+from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.parts import blobs_of, state_of, stored_as
 from fedge_coordinator.several.pooling import pooled
-from fedge_coordinator.several.strand import Outfit, Strand, place_of
+from fedge_coordinator.several.strand import Strand, place_of
 from fedge_core.errors import FedgeError
 from fedge_core.messages import Failure, Hello, Part, Patches, Result, Task
 
@@ -41,6 +43,7 @@ class SeveralRun:
         self._clock, self._lookout = now, Lookout()
         self._touched: set[str] = set()
         self._strands: dict[str, Strand] = {}
+        self._auditions: dict[str, Audition] = {}  # by model
         for name in state.models:
             part = state_of(name, state)
             part.upset |= state.upset
@@ -140,7 +143,24 @@ class SeveralRun:
 
     def _runs(self) -> list[Run]:
         """All that may have tasks out."""
-        return [*self._strands.values()]
+        return [*self._strands.values(), *(each for each in self._auditions.values() if not each.state.finished)]
+
+    def _audition(self, devices: Mapping[str, list[str]], awaited: Collection[str], now: float) -> None:
+        """Have these devices probe these models."""
+        self._auditions = {
+            model: Audition(self.state, self._strands[model], self._outfit, names, awaited, now)
+            for model, names in devices.items()
+            if names
+        }
+        self._rejoin()
+
+    def _have_auditioned(self, checkpoint: Checkpoint, now: float, devices: Devices, online: Online) -> bool:
+        for model, audition in self._auditions.items():
+            if not audition.state.finished and (own := audition.advance(now, devices, online)):
+                self._strands[model].keep(own.blobs)
+                self._take(checkpoint, model, own)
+                self._rejoin()
+        return all(audition.state.finished for audition in self._auditions.values())
 
     def _rejoin(self) -> None:
         self.assignments.join(run.assignments for run in self._runs())

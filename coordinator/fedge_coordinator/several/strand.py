@@ -1,36 +1,27 @@
 """One model of a run with several: an ordinary run over its own devices, which opens a phase only when cleared to."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from math import inf
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_coordinator import schedule
-from fedge_coordinator.calibration import CalibratedRun, Judge
+from fedge_coordinator.calibration import CalibratedRun
 from fedge_coordinator.lineage import WORKING
 from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.pooling import Share
-from fedge_coordinator.variants import Variants
 from fedge_core.learner import Learner
 from fedge_core.messages import Hello
 from fedge_core.plan import CALIBRATING
+from fedge_core.tensors import Tensors
 
 SHARE = "share"  # a blob: of the last phase that it closed
 ABSENT = "none of its devices was there for some rounds, which the other models went through"
 
 Place = tuple[float, int]  # of a phase, in the order of a run's
-
-
-@dataclass(frozen=True)
-class Outfit:
-    """What a run needs that takes torch or a disk to make."""
-
-    variants: Callable[[RunState, Mapping[str, bytes]], Variants]
-    learner: Callable[[RunState], Learner]
-    judge: Judge
 
 
 def place_of(phase: Phase) -> Place:
@@ -50,6 +41,10 @@ class Strand(CalibratedRun):
     @property
     def place(self) -> Place:
         return (inf, 0) if self.state.state == "done" else place_of(self.state.phase)
+
+    @property
+    def model(self) -> Tensors:
+        return self._lineage.model
 
     @property
     def share(self) -> Share | None:

@@ -12,7 +12,7 @@ from fedge_core.job.model import Model
 from fedge_core.job.own_method import OwnMethod
 from fedge_core.job.privacy import Privacy
 from fedge_core.job.section import Count, Fraction, Positive, Section, Text, Whole
-from fedge_core.job.several import MAIN, Architecture, Clusters
+from fedge_core.job.several import MAIN, Architecture, Clusters, Teaching
 from fedge_core.job.simulation import Simulation
 
 __all__ = ["Data", "Evaluation", "Export", "Job", "Model", "Privacy", "Section", "Simulation", "Training", "Wire"]
@@ -83,6 +83,7 @@ class Job(Section, frozen=True, kw_only=True):
     model: Model = field(default_factory=Model)
     models: dict[str, Architecture] = field(default_factory=dict)  # in its place, for some devices
     clusters: Clusters = field(default_factory=Clusters)
+    teaching: Teaching = field(default_factory=Teaching)
     training: Training = field(default_factory=Training)
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)  # each method's own settings, by its name
     own_methods: tuple[OwnMethod, ...] = ()  # filled in from the files that training.method names

@@ -1,4 +1,4 @@
-"""The job's `[clusters]` and `[models.NAME]` tables, for a run with several models. See docs/several-models.md."""
+"""The job's `[clusters]`, `[models.NAME]` and `[teaching]` tables. docs/several-models.md explains each key."""
 
 import re
 from collections.abc import Mapping
@@ -27,6 +27,10 @@ class Clusters(Section, frozen=True, kw_only=True):
     @property
     def names(self) -> list[str]:
         return [str(number + 1) for number in range(self.count)]
+
+
+class Teaching(Section, frozen=True, kw_only=True):
+    share: Annotated[float, Meta(ge=0, le=0.9)] | None = None  # of a round's step, that comes from the other models
 
 
 class Architecture(Section, frozen=True, kw_only=True):

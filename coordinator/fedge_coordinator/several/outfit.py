@@ -1,0 +1,46 @@
+"""What a run with several models needs that takes torch, a disk or a thread, and so is handed to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from threading import Thread
+from typing import Protocol, TypeVar
+
+from fedge_coordinator.calibration import Judge
+from fedge_coordinator.records import RunState
+from fedge_coordinator.variants import Variants
+from fedge_core.learner import Learner
+from fedge_core.tensors import Tensors
+
+T = TypeVar("T")
+
+
+class Teacher(Protocol):
+    def examples(self, model: Tensors, devices: Sequence[Tensors], round: int) -> Tensors:
+        """Samples `x` and labels `y` that match the prototypes in these devices' sums; empty if there are none."""
+
+    def lesson(self, model: Tensors, examples: Tensors, hyper: Mapping[str, float], round: int, count: int) -> Tensors:
+        """The change in the model's weights over so many steps on the examples."""
+
+
+@dataclass(frozen=True)
+class Outfit:
+    variants: Callable[[RunState, Mapping[str, bytes]], Variants]
+    learner: Callable[[RunState], Learner]
+    teacher: Callable[[RunState, Mapping[str, bytes]], Teacher]
+    judge: Judge
+    waits: bool  # for slow work, as a simulation does, where it takes no virtual time
+
+    def aside(self, work: Callable[[], T]) -> Future[T]:
+        def do() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        done = Future[T]()
+        if self.waits:
+            do()
+        else:
+            Thread(target=do, daemon=True).start()
+        return done

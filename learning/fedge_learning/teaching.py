@@ -1,0 +1,55 @@
+"""The coordinator's part in teaching one architecture what the devices of the others know.
+
+It makes examples from a model's prototypes. In each round it then trains every other model on them as a device would.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fedge_core.job import Job
+from fedge_core.plan import HYPER
+from fedge_core.tensors import Tensors, generator
+from fedge_learning import prototypes
+from fedge_learning.choice import methods_of
+from fedge_learning.network import Network
+from fedge_learning.routine import Routine
+from fedge_learning.source import Source, blamed_on_model, importing
+from fedge_learning.step import steps
+
+STATELESS = "randomize", "smoothing"  # of the job's methods, those that need no history and no other device
+
+
+class JobTeacher:
+    """For the model of a settled job."""
+
+    def __init__(self, job: Job, source: Source | None) -> None:
+        self._job, self._source = job, source
+        with importing(source):
+            self._network = network = Network(job, source)
+        chosen = [(method.device, settings) for method, settings in methods_of(job) if method.name in STATELESS]
+        hooks = [device(network, job, settings) for device, settings in chosen if device]
+        self._routine = sum((each.before + each.after for each in hooks), Routine()) + steps(
+            network, job.training, hooks, 1
+        )
+
+    def examples(self, model: Tensors, devices: Sequence[Tensors], round: int) -> Tensors:
+        seed = int(generator("examples", self._job.seed, round).integers(2**63))
+        with torch.no_grad(), blamed_on_model("no examples can be made; set teaching.share = 0", self._source):
+            return prototypes.examples(self._network, _in_torch(model), devices, seed)
+
+    def lesson(self, model: Tensors, examples: Tensors, hyper: Mapping[str, float], round: int, count: int) -> Tensors:
+        """The change in the model's weights over so many steps."""
+        random, size = generator("lesson", self._job.seed, round), self._job.training.batch_size
+        state = self._routine.tensors | _in_torch(model) | {"batch/mask": torch.ones(size)}
+        state |= {HYPER + name: torch.tensor(value) for name, value in hyper.items()}
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), blamed_on_model("the model fails", self._source):
+            torch.default_generator.manual_seed(int(random.integers(2**63)))
+            for rows in random.integers(len(examples["y"]), size=(count, size)):
+                state |= _in_torch({f"batch/{name}": values[rows] for name, values in examples.items()})
+                state |= self._routine.functions["step"](state)
+        return {name: state[name].detach().numpy() - model[name] for name in self._network.trained}
+
+
+def _in_torch(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(value) for name, value in tensors.items()}
