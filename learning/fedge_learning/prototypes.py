@@ -1,9 +1,9 @@
 """Class prototypes, and examples made to match them.
 
-A device's prototype of a class is the mean, over its samples of that class, of what each layer is given: every channel's
-level, and its swing over time or space. As in FedProto (Tan et al., 2022) that is all that it sends. But features mean
-nothing to another architecture, so the coordinator turns them back into inputs, by descending from noise until the model
-gives the same prototypes for those (distribution matching; Zhao and Bilen, 2023).
+A device's prototype of a class is the mean, over its samples of that class, of what each layer is given: every
+channel's level, and its swing over time or space. As in FedProto (Tan et al., 2022) that is all that it sends. But
+features mean nothing to another architecture, so the coordinator turns them back into inputs, by descending from noise
+until the model gives the same prototypes for those (distribution matching; Zhao and Bilen, 2023).
 """
 
 from collections.abc import Sequence

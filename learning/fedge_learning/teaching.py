@@ -29,9 +29,8 @@ class JobTeacher:
             self._network = network = Network(job, source)
         chosen = [(method.device, settings) for method, settings in methods_of(job) if method.name in STATELESS]
         hooks = [device(network, job, settings) for device, settings in chosen if device]
-        self._routine = sum((each.before + each.after for each in hooks), Routine()) + steps(
-            network, job.training, hooks, 1
-        )
+        around = sum((each.before + each.after for each in hooks), Routine())
+        self._routine = around + steps(network, job.training, hooks, 1)
 
     def examples(self, model: Tensors, devices: Sequence[Tensors], round: int) -> Tensors:
         seed = int(generator("examples", self._job.seed, round).integers(2**63))

@@ -101,10 +101,8 @@ class MixedRun(SeveralRun):
                 for name, audition in self._auditions.items()
                 if (sums := [audition.answers[device].own for device in sorted(audition.answers)])
             }
-            self._making, self._auditions = (
-                self._outfit.aside(lambda: {name: make() for name, make in orders.items()}),
-                {},
-            )
+            self._auditions = {}
+            self._making = self._outfit.aside(lambda: {name: make() for name, make in orders.items()})
         if not self._making.done():
             return False
         made, self._making, state.chosen = self._making.result(), None, Chosen(state.round)
@@ -126,10 +124,8 @@ class MixedRun(SeveralRun):
         if not (examples := _joined([self._examples(other) for other in sorted(self._strands) if other != model])):
             return {}
         part = self._strands[model].state
-        training, samples = (
-            part.job.training,
-            median_low([m.samples for m in part.members.values() if m.updates] or [0]),
-        )
+        samples = median_low([member.samples for member in part.members.values() if member.updates] or [0])
+        training = part.job.training
         count = min(max(training.epochs * ceil(samples / training.batch_size), FEWEST_STEPS), MOST_STEPS)
         hyper = self._outfit.learner(part).hyper(tally.round)
         return self._teacher(model).lesson(tally.model, examples, hyper, tally.round, count)
