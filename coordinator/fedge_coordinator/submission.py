@@ -80,8 +80,8 @@ def digest_of(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> byt
     files = {"model.name": model.file, "model.weights": None if earlier else model.weights}
     contents, models = [context], dict(job.models)
     for name, entry in models.items():
-        file, _, maker = (entry.name or "").rpartition(":")
-        files |= {f"models.{name}.name": file, f"models.{name}.weights": entry.weights}
+        own, _, maker = (entry.name or "").rpartition(":")
+        files |= {f"models.{name}.name": own, f"models.{name}.weights": entry.weights}
         models[name] = replace(entry, name=maker or None, weights=None)
     for key, file in files.items():
         try:
@@ -103,7 +103,7 @@ def digest_of(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> byt
 
 def imported(store: Store, number: int, job: Job) -> dict[str, str]:
     """The paths of the files that a run's model imports, and the SHA-256 of each as the run has it."""
-    state, blobs, found = store.run(number).state, store.blobs(number), {}
+    state, blobs, found = store.run(number).state, store.blobs(number), dict[str, str]()
     for model in state.models or [""]:
         folder = Path(job.parts.get(model, job).model.file).parent
         own = (blobs_of(model, blobs) if model else blobs).items()

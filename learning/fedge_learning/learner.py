@@ -57,7 +57,8 @@ def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
         "train": validated(network, job, rounds.device(network, job)),
         "validate": scoring(network, "validation") + outlined("train"),
         "test": scoring(network, "all") + outlined("all"),
-    } | probing(network, job)
+        **probing(network, job),
+    }
 
 
 def probing(network: Network, job: Job) -> dict[PlanName, Routine]:

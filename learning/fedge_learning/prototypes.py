@@ -102,7 +102,7 @@ class _Adam:
     def direction(self, slope: Tensor) -> Tensor:
         self._mean, self._square = self._mean.lerp(slope, 0.2), self._square.lerp(slope * slope, 0.05)
         self._steps += 1
-        return self._mean / (1 - 0.8**self._steps) / ((self._square / (1 - 0.95**self._steps)).sqrt() + 1e-8)
+        return torch.div(self._mean / (1 - 0.8**self._steps), (self._square / (1 - 0.95**self._steps)).sqrt() + 1e-8)
 
 
 def _distance(found: Tensor, wanted: Tensor) -> Tensor:

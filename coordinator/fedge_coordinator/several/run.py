@@ -27,7 +27,8 @@ from fedge_coordinator.several.strand import Strand, place_of
 from fedge_core.errors import FedgeError
 from fedge_core.messages import Failure, Hello, Part, Patches, Result, Task
 
-Devices, Online = Mapping[str, Device], Mapping[str, Hello]
+Devices = Mapping[str, Device]
+Online = Mapping[str, Hello]
 
 
 def digest_of(models: Mapping[str, RunState]) -> bytes:
