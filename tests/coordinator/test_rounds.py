@@ -93,7 +93,7 @@ def test_sync_waits_for_a_silent_device_until_the_deadline_and_records_it(tmp_pa
     assert toys.run(tmp_path, waves, job, **switch("d1", {2}, [])).state == "done"
     first, second, third, _ = trained(tmp_path)
     assert (second.counted, second.left_out) == (("d0", "d2"), {"d1": "missed the deadline"})
-    assert 200 <= second.seconds - first.seconds <= 202
+    assert 200 <= round(second.seconds - first.seconds, 6) <= 202
     assert third.seconds - second.seconds < 2
 
 
