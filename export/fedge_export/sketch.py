@@ -62,7 +62,10 @@ class Sketch:
             self.settle({names.setdefault(tensor.name, self.fresh()): numpy_helper.to_array(tensor)})
         for node in graph.node:
             made = [names.setdefault(name, self.fresh()) for name in node.output]
-            self.copy(node, [names[name] for name in node.input], made)
+            if node.op_type == "Constant":  # the converter's, for axes that became inputs
+                self.settle({made[0]: numpy_helper.to_array(attribute_of(node, "value"))})
+            else:
+                self.copy(node, [names[name] for name in node.input], made)
         return names
 
     def model(self, outputs: Iterable[ValueInfoProto]) -> ModelProto:
