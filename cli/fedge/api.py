@@ -8,6 +8,7 @@ from threading import Event
 from typing import Any
 
 from fedge import rollouts, waiting
+from fedge.showing import Showing
 from fedge.upkeep import Upkeep
 from fedge_agent.data.own import Reader
 from fedge_coordinator import enrolment, fitness, labelling, submission
@@ -29,7 +30,7 @@ from fedge_core.tenancy import require_vacant
 log = logging.getLogger(__name__)
 
 
-class Fleet(Upkeep):
+class Fleet(Showing, Upkeep):
     """The folder that holds a fleet's keys, devices and runs. A `run` left as None means the latest."""
 
     def __init__(self, dir: Path | str) -> None:

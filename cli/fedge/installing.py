@@ -14,6 +14,7 @@ from fedge_agent.service import settled_identity
 from fedge_agent.serving.destination import STDOUT, Destination
 from fedge_agent.settings import changed
 from fedge_agent.state import Identity, StateFolder
+from fedge_coordinator.dashboard.access import PLACE_VARIABLE, parse_place
 from fedge_coordinator.store import Store
 from fedge_core.address import PASSWORD_VARIABLE, TLS_FILES, Address, parse_listen
 from fedge_core.disk import write_atomically
@@ -83,9 +84,13 @@ def install_gateway(
     yield from _outcome(unit, wait > 0)
 
 
-def install_coordinator(unit: Unit, user: str | None, broker: str | None, listen: str | None) -> Iterator[str]:
+def install_coordinator(
+    unit: Unit, user: str | None, broker: str | None, listen: str | None, dashboard: str | None
+) -> Iterator[str]:
     import_module("fedge_coordinator.serve")  # which fails without the coordinator's extra
     _check_place(broker, listen)
+    if dashboard:
+        parse_place(dashboard)
     account = unit.account(user)
     lines, variables = unit.sight(account, []), {}
     with unit.stopped(account):
@@ -95,6 +100,8 @@ def install_coordinator(unit: Unit, user: str | None, broker: str | None, listen
             variables["FEDGE_OPTIONS"] = f"--broker={replace(address, password=None).url()}"
         elif listen:
             variables["FEDGE_OPTIONS"] = f"--listen={listen.strip()}"
+    if dashboard is not None:
+        variables[PLACE_VARIABLE] = dashboard.strip()
     unit.install(account, lines, variables)
     yield from _outcome(unit, True)
     yield f"give other commands --dir {unit.inside}, and run them as {account.name}"

@@ -88,14 +88,14 @@ class Address:
 def parse_listen(text: str) -> tuple[str, int]:
     """The host and port of `--listen HOST:PORT`. Port 0 asks for any free one."""
     try:
-        return _host_and_port(text.strip(), PORTS["mqtt"], lowest=0)
+        return host_and_port(text.strip(), PORTS["mqtt"], lowest=0)
     except ValueError as error:
         raise BrokerError(f"--listen takes HOST:PORT, such as 127.0.0.1:1883: {error}") from None
 
 
 def parse_host(text: str) -> str:
     with suppress(ValueError):
-        host, port = _host_and_port(text.strip(), 0, lowest=0)
+        host, port = host_and_port(text.strip(), 0, lowest=0)
         if not port and host not in ("0.0.0.0", "::"):
             return host.rstrip(".")
     raise BrokerError("--host takes a name or an IP address by which boards reach the broker, with no scheme or port")
@@ -115,7 +115,7 @@ def _parse(url: str) -> Address:
     scheme = (parts["scheme"] or "mqtt").lower()
     if scheme not in PORTS:
         raise ValueError(f'unknown scheme "{scheme}"; {nearest(scheme, PORTS)}')
-    host, port = _host_and_port(parts["place"], PORTS[scheme], lowest=1)
+    host, port = host_and_port(parts["place"], PORTS[scheme], lowest=1)
     user, _, password = map(_decode, (parts["login"] or "").partition(":"))
     if password and not user:
         raise ValueError("a password needs a user name, as in mqtt://USER:PASSWORD@HOST")
@@ -136,7 +136,7 @@ def _parse(url: str) -> Address:
     return address
 
 
-def _host_and_port(text: str, default: int, lowest: int) -> tuple[str, int]:
+def host_and_port(text: str, default: int, lowest: int) -> tuple[str, int]:
     with suppress(ValueError):
         return str(IPv6Address(text)), default
     place = _PLACE.fullmatch(text)

@@ -12,6 +12,7 @@ from msgspec import json
 from fedge import display
 from fedge.api import Fleet
 from fedge.commands import AGAIN, BROKER, EXPIRES, FLEET, JSON, LOG_FORMAT, PATH, RUN, SET, app, conclude, print_lines
+from fedge.commands.show import DASHBOARD, shown
 from fedge_coordinator.roster import read_roster
 from fedge_coordinator.sheets import as_csv
 from fedge_core.errors import FedgeError
@@ -26,8 +27,11 @@ from fedge_core.job_file import load_job
 @option("--once", is_flag=True, help="Exit when the job ends, with status 0 only if it succeeded.")
 @SET
 @AGAIN
+@DASHBOARD
 @LOG_FORMAT
-def coordinator(job: Path | None, fleet: Fleet, overrides: Sequence[str], **options: Any) -> None:
+def coordinator(
+    job: Path | None, fleet: Fleet, overrides: Sequence[str], dashboard: str | None, **options: Any
+) -> None:
     """Run the fleet's coordinator.
 
     It starts or resumes JOB, and any job that is submitted. Without --broker it uses the fleet's Mosquitto, if
@@ -39,7 +43,7 @@ def coordinator(job: Path | None, fleet: Fleet, overrides: Sequence[str], **opti
         raise FedgeError("--set and --again need a job")
     loaded = load_job(job, overrides) if job else None
     with suppress(*() if options["once"] else (KeyboardInterrupt,)):
-        with watching() as watcher:
+        with shown(fleet, dashboard), watching() as watcher:
             status = fleet.coordinate(loaded, watcher=watcher, **options)
         conclude(status)
 

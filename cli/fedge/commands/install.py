@@ -12,7 +12,7 @@ from fedge.commands.agent import agent
 from fedge.commands.fleet import coordinator
 from fedge.commands.gateway import gateway
 
-OF_COORDINATOR = "broker", "listen", "log_format"  # the options that a service takes
+OF_COORDINATOR = "broker", "listen", "dashboard", "log_format"  # the options that a service takes
 ROOT = option("--root", type=PATH, default="/", metavar="FOLDER", help="Another system's root; nothing is started.")
 USER = option("--user", metavar="NAME", help="Run as this user, in place of a new one of its own.")
 WAIT = option(
