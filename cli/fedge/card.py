@@ -105,7 +105,10 @@ def _input(session: Session, data: Data) -> list[str]:
         return span(data.units[name]) if name in data.units else ""
 
     names = data.features if data.kind == "table" else data.channels
-    rows = [(number, span(name), holds(name)) for number, name in enumerate(names)]
+    rows = [
+        (number, span(name) + " (optional)" * (name not in data.required), holds(name))
+        for number, name in enumerate(names)
+    ]
     return lines + ["", *table(("index", "column", "unit or values"), rows)] * bool(rows)
 
 

@@ -137,11 +137,17 @@ def _input_described(data: Data) -> dict[str, str]:
             "categories": json.encode(data.categories).decode(),
         }
     if data.window:
-        return {
-            "input": "raw float32 values, shape [batch, channels, window]",
-            "channels": json.encode(data.channels).decode(),
-            "window": str(data.window),
-        } | ({"rate": f"{data.rate:.10g}"} if data.rate else {})
+        optional = {"optional": json.encode(data.optional).decode()} if data.optional else {}
+        absent = "; NaN for an optional channel that is absent" * bool(optional)
+        return (
+            {
+                "input": f"raw float32 values, shape [batch, channels, window]{absent}",
+                "channels": json.encode(data.channels).decode(),
+                "window": str(data.window),
+            }
+            | ({"rate": f"{data.rate:.10g}"} if data.rate else {})
+            | optional
+        )
     words = f"raw float32 values, shape [batch, {', '.join(map(str, data.shape))}]"
     if data.kind == "images":
         words += f"; {'RGB' if data.shape[0] == 3 else 'grey'} from 0 to 255, scaled to cover that size, centre cropped"

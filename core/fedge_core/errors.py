@@ -1,7 +1,10 @@
 """The errors that users are meant to read. Anything else that is raised is a fault in fedge."""
 
+import re
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+
+MISSPELT = 0.85  # as difflib measures it: "label" to "labels" is 0.91, "acc_x" to "acc_t" 0.8
 
 
 class FedgeError(Exception):
@@ -50,6 +53,17 @@ def nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     if match:
         return f'did you mean "{prefix}{folded[match[0]]}"?'
     return f"choose from {listed(options, 20)}"
+
+
+def resembling(name: str, others: Iterable[str]) -> str | None:
+    """One that seems to be the same name, misspelt or with a unit. Those that differ in a digit or an axis are not."""
+    marks = re.compile(r"\d|(?<![a-z])[xyz]|[xyz](?![a-z])")
+    for other in sorted(others):
+        longer = len(name) > 3 and other.startswith(name) and not other[len(name) :][:1].isdigit()
+        alike = marks.findall(name) == marks.findall(other) and SequenceMatcher(None, name, other).ratio() >= MISSPELT
+        if longer or alike:
+            return other
+    return None
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:

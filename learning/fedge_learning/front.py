@@ -20,21 +20,47 @@ MEL_MEAN, MEL_STD = "input/mel/mean", "input/mel/std"
 
 
 class Front:
-    """Each channel in deviations from its mean."""
+    """Each channel in deviations from its mean.
+
+    A window lacks an optional channel if that has any NaN. The model is then given zeros there, so any model will do.
+    `USED` silences one that no training device had, since the weights that read it are untrained.
+    """
 
     def __init__(self, data: Data) -> None:
         self.raw = self.shape = data.sample_shape
+        self.optional = data.optional_places if data.window else []
 
     def tensors(self) -> dict[str, Tensor]:
         channels = (self.raw[0],) + (1,) * (len(self.raw) - 1)
-        return {MEAN: torch.zeros(channels), STD: torch.ones(channels), LIMIT: torch.tensor(torch.finfo().max)}
+        scale = {MEAN: torch.zeros(channels), STD: torch.ones(channels), LIMIT: torch.tensor(torch.finfo().max)}
+        return scale | ({USED: torch.ones(channels)} if self.optional else {})
 
     def __call__(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        if not self.optional:
+            return self.scaled(tensors, x)
+        silent = self.absent(x) | (tensors[USED] == 0)
+        scaled = self.scaled(tensors, torch.where(silent, tensors[MEAN], x))
+        if self.shape == self.raw:
+            return scaled
+        return scaled.unflatten(1, (self.raw[0], -1)).masked_fill(silent[..., None], 0).flatten(1, 2)
+
+    def absent(self, x: Tensor) -> Tensor:
+        """[batch, channels, 1], for a job with optional channels."""
+        may = torch.tensor([[float(place in self.optional)] for place in range(self.raw[0])], device=x.device)
+        return x.isnan().float().amax(2, keepdim=True) * may > 0
+
+    def filled(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """Raw samples, with its mean in each channel that is absent."""
+        return torch.where(self.absent(x), tensors[MEAN], x) if self.optional else x
+
+    def scaled(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
         return ((x - tensors[MEAN]) / tensors[STD]).clamp(-tensors[LIMIT], tensors[LIMIT])
 
     def examples(self, tensors: Mapping[str, Tensor], size: int, random: torch.Generator) -> Tensor:
         """Raw samples such as devices have, to trace and check graphs with."""
-        return torch.randn(size, *self.raw, generator=random) * tensors[STD] + tensors[MEAN]
+        x = torch.randn(size, *self.raw, generator=random) * tensors[STD] + tensors[MEAN]
+        x[1::4, self.optional[: self.raw[0] - 1]] = torch.nan
+        return x
 
 
 class Features(Front):
@@ -93,7 +119,7 @@ class Spectrogram(Front):
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {MEL_MEAN: torch.zeros(self.shape[0], 1), MEL_STD: torch.ones(self.shape[0], 1)}
 
-    def __call__(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    def scaled(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
         # Clipping would distort a loud event, and the logarithm tames it anyway.
         return (self.log_mel((x - tensors[MEAN]) / tensors[STD]) - tensors[MEL_MEAN]) / tensors[MEL_STD]
 

@@ -77,6 +77,7 @@ class Gauge:
             )
             features = torch.cat([features, numbers.masked_fill(missing, 0), missing.float().mean(1, keepdim=True)], 1)
         elif self._channels:
+            x = self._front.filled(tensors, x)
             axes, std = tuple(range(2, x.ndim)), tensors[STD].flatten()
             roughness = torch.linalg.vector_norm(x[..., 1:] - x[..., :-1], dim=axes)
             size = torch.linalg.vector_norm(x.flatten(1), dim=1, keepdim=True)
@@ -94,7 +95,9 @@ def gathering(network: Network) -> Routine:
         x, real = tensors["batch/x"], tensors["batch/mask"][:, None]
         features = forward(network, tensors, x, train=False).features.clamp(-LARGEST, LARGEST)
         unchanged = torch.eye(gauge.size, device=x.device)
-        sketch = gauge.sketch(tensors, x.clamp(-(LARGEST**2), LARGEST**2), features, unchanged)
+        sketch = gauge.sketch(
+            tensors, network.front.filled(tensors, x).clamp(-(LARGEST**2), LARGEST**2), features, unchanged
+        )
         z, own = torch.cat([sketch, torch.ones_like(real)], 1), network.task.groups(tensors["batch/y"])[:, : groups - 1]
         members = torch.cat([own, 1 - own.sum(1, keepdim=True)], 1) * real
         return {MOMENTS: ((members[:, :, None] * z[:, None]).flatten(1).T @ z).reshape(groups, size, size)}

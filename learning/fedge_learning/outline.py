@@ -51,6 +51,9 @@ def device(network: Network, data: Data, over: Split) -> Routine:
             found.append(terms(y[:, None, None], slice(inputs, None), TARGET_MEAN, TARGET_STD))
         moments, sizes = torch.cat([part for part in found if part.numel()], 2).split(3)
         if signal:
+            if optional := network.front.optional:  # so that devices are compared on the channels that they all have
+                common = [place for place in range(inputs) if place not in optional]
+                x = x[:, common] if common else network.front.filled(tensors, x)
             sizes = torch.cat([sizes, _roughness(x.clamp(-LARGEST, LARGEST)).double()], 2)
         members = (task.groups(y) * mask if groups > 1 else mask).double()
         # Not a matrix product, which ONNX Runtime 1.23 would fuse with its transpose into a kernel that lacks float64.

@@ -38,6 +38,8 @@ def server(job: Job, tally: Tally, normalizes: bool) -> Proposal:
             level, swing = _mean_and_std(sums[BANDS])
             values[MEL_MEAN] = (level - 2 * np.log(std[:inputs]).repeat(bands))[:, None]
             values[MEL_STD] = np.maximum(swing, MIN_BAND_STD)[:, None]
+    if data.window and data.optional:
+        values |= _for_optional(job, tally.model | values, totals[PRESENT][:inputs] > 0, mean[:inputs], std[:inputs])
     values |= for_target(job, tally.model, mean[inputs:], std[inputs:])
     notes = _notes(job, totals)
     if absurd := [device for device in unbelievable(tally.each) if not remarks.get(device)]:
@@ -52,6 +54,15 @@ def for_target(job: Job, model: Tensors, mean: Array, std: Array) -> Tensors:
     # Weights that expect raw values give raw answers.
     scaled = not inherited and (job.data.normalize or not job.model.weights)
     return {BASELINE: mean} | ({TARGET_MEAN: mean, TARGET_STD: std} if scaled else {})
+
+
+def _for_optional(job: Job, model: Tensors, present: Array, mean: Array, std: Array) -> Tensors:
+    """A channel that an earlier run never saw gets its scale from the first that does."""
+    if not job.model.weights:
+        return {USED: present[:, None]}
+    new = (model[USED] == 0) & present[:, None]
+    scale = {MEAN: np.where(new, mean[:, None], model[MEAN]), STD: np.where(new, std[:, None], model[STD])}
+    return {USED: (model[USED] > 0) | new} | (scale if job.data.normalize else {})
 
 
 def _mean_and_std(moments: Array) -> tuple[Array, Array]:

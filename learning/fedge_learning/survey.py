@@ -83,11 +83,15 @@ def _bands(front: Spectrogram) -> Routine:
 
     def bands(tensors: Named) -> dict[str, Tensor]:
         mean, std = (value[: front.raw[0], None] for value in _own_scale(tensors))
-        found = front.log_mel((tensors["batch/x"] - mean.float()) / std.float()).double()
+        scaled = (tensors["batch/x"] - mean.float()) / std.float()
+        absent = front.absent(scaled) if front.optional else None
+        found = front.log_mel(scaled if absent is None else scaled.masked_fill(absent, 0)).double()
         # A constant channel has no scale, and would drag the fleet's mean far down.
         alive = (std > 2 * RESOLUTION * mean.abs() + 2e-18).double()
         shift, alive = (value.expand(-1, front.log_mel.bands).reshape(-1, 1) for value in (2 * std.log(), alive))
         x, weight = found + shift, (tensors["batch/mask"][:, None, None].double() * alive).expand_as(found)
+        if absent is not None:
+            weight = weight * (~absent).double().expand(-1, -1, front.log_mel.bands).reshape(len(x), -1, 1)
         return {BANDS: torch.stack([terms.sum((0, 2)) for terms in (weight, weight * x, weight * x * x)])}
 
     return summed("bands", bands, {BANDS: torch.zeros(3, front.shape[0], dtype=torch.float64)}, "train")

@@ -23,8 +23,8 @@ Values = Annotated[tuple[Text | int | float, ...], Meta(min_length=1, max_length
 
 # For each kind, the keys that it needs and the others that it takes.
 KEYS = {
-    "timeseries": (("channels", "window"), ("stride", "columns", "time")),
-    "table": ((), ("channels", "categories", "columns")),
+    "timeseries": (("channels", "window"), ("stride", "columns", "time", "optional")),
+    "table": ((), ("channels", "categories", "columns", "optional")),
     "images": (("shape",), ()),
     "arrays": (("shape",), ()),
 }
@@ -40,6 +40,7 @@ class Data(Section, frozen=True, kw_only=True):
     max_boxes: Annotated[int, Meta(ge=1, le=MOST_BOXES)] | None = None  # in an image's label, and in its answer
     min_score: Annotated[float, Meta(gt=0, le=1)] | None = None  # of a box that is served
     channels: tuple[Text, ...] = ()
+    optional: tuple[Text, ...] = ()  # of those, or of a table's text columns: what a device may lack
     categories: dict[Text, Values] = field(default_factory=dict)  # by text column of a table
     columns: tuple[Text, ...] = ()  # of files that have no header
     time: Text | None = None  # the column of timestamps
@@ -57,6 +58,7 @@ class Data(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self._check_labels()
         self._check_kind()
+        self._check_optional()
         for key in "max_boxes", "min_score":
             if getattr(self, key) and self.task != "detection":
                 raise ValueError(f'data.{key} has no meaning when data.task is "{self.task}"')
@@ -78,13 +80,19 @@ class Data(Section, frozen=True, kw_only=True):
         for key in needed:
             if not getattr(self, key):
                 raise ValueError(f'data.{key} is needed when data.kind is "{self.kind}"')
-        for key in "channels", "window", "stride", "shape", "categories", "columns", "time":
+        for key in "channels", "window", "stride", "shape", "categories", "columns", "time", "optional":
             if getattr(self, key) and key not in needed + optional:
                 raise ValueError(f'data.{key} has no meaning when data.kind is "{self.kind}"')
         if self.kind == "table" and not self.features:
             raise ValueError('data.channels or data.categories is needed when data.kind is "table"')
         if self.kind == "images" and (len(self.shape) != 3 or self.shape[0] not in (1, 3)):
             raise ValueError("data.shape must be [3, height, width] for colour images, or [1, height, width] for grey")
+
+    def _check_optional(self) -> None:
+        _distinct(self.optional, "data.optional")
+        for name in self.optional:
+            if _folded(name) not in map(_folded, self.features):
+                raise ValueError(f'"{name}" in data.optional is not a channel; {nearest(name, self.features)}')
 
     def _check_labels(self) -> None:
         task = TASKS[self.task]
@@ -159,6 +167,18 @@ class Data(Section, frozen=True, kw_only=True):
     def features(self) -> tuple[str, ...]:
         """The columns that make a sample, in its order."""
         return (*self.channels, *self.categories)
+
+    @property
+    def optional_places(self) -> list[int]:
+        """Among the features."""
+        optional = set(map(_folded, self.optional))
+        return [place for place, name in enumerate(self.features) if _folded(name) in optional] if optional else []
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The features that every device must have."""
+        places = set(self.optional_places)
+        return tuple(name for place, name in enumerate(self.features) if place not in places)
 
     @property
     def used_columns(self) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ DEVICE_NOISE = Guarantee(
 )
 
 # These see the data through each sample's own gradient, or not at all.
-BY_SAMPLE = "default fedavg fedavgm fedadam fedyogi fedprox scaffold feddyn equal swa randomize"
+BY_SAMPLE = "default fedavg fedavgm fedadam fedyogi fedprox scaffold feddyn equal swa randomize blackout"
 
 
 def _by_sample(job: Job) -> str | None:

@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fedge_agent.data import arrays
+from fedge_agent.data.header import require_spelling
 from fedge_agent.data.names import fold
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.sources import Source
@@ -55,9 +56,10 @@ class Archive:
     def __init__(self, archive: ZipFile, stack: ExitStack, source: Source) -> None:
         self._archive, self._stack, self._source = archive, stack, source
         self._names = [name.removesuffix(".npy") for name in archive.namelist()]
+        self.names = set(map(fold, self._names))
 
     def __contains__(self, name: str) -> bool:
-        return fold(name) in map(fold, self._names)
+        return fold(name) in self.names
 
     def open(self, name: str) -> Member:
         found = [index for index, key in enumerate(self._names) if fold(key) == fold(name)]
@@ -81,8 +83,9 @@ def opened(source: Source) -> Iterator[Archive]:
 def read(reading: Reading) -> Iterator[Rows]:
     spec, source = reading.spec, reading.source
     with opened(source) as archive:
-        by_name = bool(spec.features) and all(name in archive for name in spec.features)
-        xs = {name: archive.open(name) for name in (spec.features if by_name else ["x"])}
+        columns = arrays.present(archive.names, reading)
+        by_name = bool(columns) and set(spec.required) <= set(columns)
+        xs = {name: archive.open(name) for name in (columns if by_name else ["x"])}
         count = arrays.count_of({name: x.shape for name, x in xs.items()}, by_name, reading)
         size = max(1, PIECE_VALUES // max(1, sum(prod(x.shape[1:]) for x in xs.values())))
         ys: Iterator[NDArray[Any] | None] = repeat(None)
@@ -90,6 +93,7 @@ def read(reading: Reading) -> Iterator[Rows]:
         label = spec.label if spec.label in archive else "y"
         in_column = reading.labels and spec.in_column
         if in_column and label not in archive and spec.blank is not None:
+            require_spelling([spec.label], list(archive.names), set(map(fold, spec.used_columns)), source)
             reading.lacks_labels()
             ys = repeat(np.array(np.nan if reading.labels and reading.labels.type is np.float32 else ""))
         elif in_column:

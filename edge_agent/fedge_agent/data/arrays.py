@@ -1,6 +1,6 @@
 """NumPy arrays, from an NPZ file or a user's own reader, as rows of any kind of job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge_agent.data.blocks import coded
+from fedge_agent.data.header import require_spelling
 from fedge_agent.data.labels import MOST_STRANGERS
+from fedge_agent.data.names import fold
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.samples import Floats, Targets
 from fedge_agent.data.table import categories
@@ -19,6 +21,13 @@ TWO_WAYS = (
     "y could hold the job's classes or their positions, counted from 0, and the two disagree; "
     "save y as strings, which are matched by name"
 )
+
+
+def present(given: Collection[str], reading: Reading) -> list[str]:
+    """Those of the job's columns that are among these folded names."""
+    spec = reading.spec
+    require_spelling(spec.optional, list(given), set(map(fold, spec.used_columns)), reading.source)
+    return [name for name in spec.features if fold(name) in given]
 
 
 def count_of(shapes: Mapping[str, tuple[int, ...]], by_name: bool, reading: Reading) -> int:
@@ -65,9 +74,9 @@ def rows(x: Array | Mapping[str, Array], y: Array | None, by_position: bool, rea
     """Takes what `count_of` and `check_labels` have passed. Without `y` the label is the folder's name."""
     spec = reading.spec
     if isinstance(x, Mapping):
-        columns = [_floats(x[name].reshape(-1), name, reading) for name in spec.channels]
-        columns += [categories(*coded(texts_of(x[name].reshape(-1))), name, reading, None) for name in spec.categories]
-        values = np.stack(columns, axis=1)
+        columns = {name: _column(column.reshape(-1), name, reading) for name, column in x.items()}
+        absent = np.full_like(next(iter(columns.values())), np.nan)
+        values = np.stack([columns.get(name, absent) for name in spec.features], axis=1)
     else:
         values = _floats(x, "x", reading)
     count = len(values)
@@ -85,6 +94,12 @@ def rows(x: Array | Mapping[str, Array], y: Array | None, by_position: bool, rea
     reading.count = first + count
     numbers = np.arange(first, first + count).repeat(spec.window)
     return replace(made, numbers=numbers, breaks=np.arange(count) * spec.window)
+
+
+def _column(x: Array, name: str, reading: Reading) -> Floats:
+    if name in reading.spec.categories:
+        return categories(*coded(texts_of(x)), name, reading, None)
+    return _floats(x, name, reading)
 
 
 def _squeezed(sizes: tuple[int, ...]) -> list[int]:

@@ -5,20 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 
 from fedge_agent.data.names import MISSING, NUMBER, fold, quoted
 from fedge_agent.data.reading import Reading
 from fedge_agent.data.sources import Source
 from fedge_agent.data.times import WRITTEN
-from fedge_core.errors import DataError, nearest
+from fedge_core.errors import DataError, nearest, resembling
 
 # A comma comes after those that files with decimal commas have, and a space last, since any cell may hold one.
 SEPARATORS = "\t;|, "
 MOST_TITLE_LINES = 100
 MOST_UNIT_ROWS = 2
 FEW_LINES = 10
-MISSPELT = 0.85  # as difflib measures it: "label" to "labels" is 0.91, "acc_x" to "acc_t" 0.8
 OPEN_QUOTE = re.compile(r'(^|[\t;|,] ?)"[^"]*$')
 
 
@@ -83,20 +81,10 @@ def require_spelling(
 ) -> None:
     """A column that may be absent must not pass for absent because it is spelt another way. Names are folded."""
     for column in optional:
-        if (name := fold(column)) not in names and (like := resembling(name, [*set(names).difference(wanted)])):
+        if (name := fold(column)) not in names and (like := resembling(name, set(names).difference(wanted))):
             cause = f"no column is named {quoted(column)}, but one is named much like it"
             fix = "rename it, to that or to something unlike"
             raise source.error(f"{cause}, {quoted(like)}; {fix}", f"{cause}; {fix}", line)
-
-
-def resembling(name: str, others: Sequence[str]) -> str | None:
-    """Names that differ in a digit, like temp1 and temp2, are no slips."""
-    for other in sorted(others):
-        longer = len(name) > 3 and other.startswith(name) and not other[len(name) :][:1].isdigit()
-        same_digits = re.findall(r"\d", name) == re.findall(r"\d", other)
-        if longer or (same_digits and SequenceMatcher(None, name, other).ratio() >= MISSPELT):
-            return other
-    return None
 
 
 def may_be_remarks(lines: list[str]) -> bool:

@@ -92,10 +92,13 @@ class Reader(os.PathLike[str]):
         for x, y in self._pairs(reading):
             by_name = isinstance(x, Mapping) and bool(spec.features)
             given = {fold(str(name)): column for name, column in x.items()} if by_name else {"x": x}
-            if lacking := [name for name in spec.features if by_name and fold(name) not in given]:
+            columns = arrays.present(given, reading) if by_name else ["x"]
+            if lacking := [name for name in spec.required if by_name and name not in columns] or (
+                [] if columns else list(spec.features)
+            ):
                 cause = f'the reader gave no column named "{lacking[0]}"'
                 raise source.error(f"{cause}; {nearest(lacking[0], given)}", cause)
-            xs = {name: given[fold(name)] for name in (spec.features if by_name else ["x"])}
+            xs = {name: given[fold(name)] for name in columns}
             count = arrays.count_of({name: array.shape for name, array in xs.items()}, by_name, reading)
             y = y if reading.labels else None
             if y is not None:

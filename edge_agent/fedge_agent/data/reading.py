@@ -12,6 +12,7 @@ from fedge_agent.data.labels import LEFT_OUT, Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Flags, Integers, Targets
 from fedge_agent.data.sources import Source
+from fedge_core.errors import listed
 from fedge_core.job import Data
 
 
@@ -54,12 +55,21 @@ class Reading:
         if labels.dtype.kind == "f" and not self.spec.window and not self.spec.unlabelled:
             usable = ~np.isnan(labels)
             self.note(~usable, "row", "with no target", lines)
-        if self.spec.window and np.isnan(values.min()):
-            gaps = usable & np.isnan(values).any(axis=1)
+        if (self.spec.window or self.spec.optional) and np.isnan(values.min()):
+            gaps = usable & self._gaps(np.isnan(values), usable, lines)
             self.note(gaps, "row", "with a missing value", lines)
             usable &= ~gaps
         self.count += len(values)
         return Rows(values, labels, usable, np.arange(self.count - len(values), self.count))
+
+    def _gaps(self, missing: Flags, usable: Flags, lines: Sequence[int] | None) -> Flags:
+        """The rows of a time series that lack a channel that they need, or all of them."""
+        optional, spec = self.spec.optional_places, self.spec
+        if lacking := [spec.features[place] for place in optional if missing[usable, place].any()]:
+            reason = f"without {listed(lacking, 6)}"
+            self.note(usable & missing[:, optional].any(axis=1), "row", reason, lines, "took")
+        found: Flags = np.delete(missing, optional, axis=1).any(axis=1) if spec.required else missing.all(axis=1)
+        return found & bool(spec.window)
 
     def note(self, which: Flags, unit: str, reason: str, lines: Sequence[int] | None, verb: str = "left out") -> None:
         if count := int(np.count_nonzero(which)):

@@ -35,7 +35,7 @@ def read(reading: Reading) -> Iterator[Rows]:
     with opened(source) as sound:
         if not spec.rate:
             raise source.error(f"is sound, so the job must say its rate; add data.rate = {sound.samplerate}")
-        if sound.channels != len(spec.channels):
+        if sound.channels not in (len(spec.channels), len(spec.required)):
             if len(spec.channels) > 1:
                 raise source.error(f"has {sound.channels} channels, but data.channels names {len(spec.channels)}")
             reading.notes.add(1, "file", f"from {sound.channels} channels to the job's one", source, verb="mixed")
@@ -45,9 +45,12 @@ def read(reading: Reading) -> Iterator[Rows]:
 
 
 def _rows(sound: Any, reading: Reading) -> Iterator[Rows]:
+    spec = reading.spec
     for values in blocks_of(sound):
         if np.isinf(values).any():
             raise reading.source.error("has an infinite value")
-        if sound.channels != len(reading.spec.channels):
+        if spec.optional and sound.channels == len(spec.required):
+            values = np.insert(values, np.subtract(spec.optional_places, range(len(spec.optional))), np.nan, axis=1)
+        elif sound.channels != len(spec.channels):
             values = values.mean(1, keepdims=True)
         yield reading.rows(values, reading.folder_labels(len(values)))

@@ -46,7 +46,7 @@ def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
     spec, source = reading.spec, reading.source
     label = spec.label if reading.labels and spec.in_column else None
     used = [*spec.features, *filter(None, [label, spec.time])]
-    optional = [label] if label and spec.blank is not None else []
+    optional = [*spec.optional, *([label] if label and spec.blank is not None else [])]
     with opened(source) as text:
         if not (header := find_header(text.head, used, reading, optional)):
             return
@@ -55,14 +55,18 @@ def _read(reading: Reading) -> Iterator[tuple[Rows, Seconds]]:
         if label and label not in at:
             reading.lacks_labels()
         numeric = [name for name in (*spec.channels, *([label] if label and not spec.named else [])) if name in at]
+        places = [place for place, name in enumerate(spec.channels) if name in at]
         values_known = [*(label for label, _ in spec.labels), *map(str, chain(*spec.categories.values()))]
         cells, decimals = Cells(text, header, values_known), Decimals(source, header.separator)
         for block in _finished(cells, header, numeric, reading):
             numbers = decimals.columns(block, {at[name]: name for name in numeric}, np.float32)
             values = np.empty((len(block.lines), len(spec.features)), np.float32)
-            values[:, : len(spec.channels)] = numbers[: len(spec.channels)].T
-            for index, name in enumerate(spec.categories, len(spec.channels)):
-                values[:, index] = categories(*block.coded(at[name]), name, reading, block.lines)
+            values[:, places if spec.optional else slice(len(places))] = numbers[: len(places)].T
+            for index, name in enumerate(spec.features):
+                if name not in at:
+                    values[:, index] = np.nan
+                elif name in spec.categories:
+                    values[:, index] = categories(*block.coded(at[name]), name, reading, block.lines)
             if not label or not reading.labels:
                 labels = reading.folder_labels(len(values))
             elif label not in at:

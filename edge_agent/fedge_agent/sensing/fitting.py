@@ -12,7 +12,7 @@ from fedge_agent.data.resample import Resampler
 from fedge_agent.data.samples import Floats
 from fedge_agent.sensing.blocks import Signal
 from fedge_agent.sensing.settings import Conversion, Settings
-from fedge_core.errors import DataError, listed
+from fedge_core.errors import DataError, listed, resembling
 from fedge_core.job import Data
 
 TOLERANCE = 0.1  # between a rate that was only measured, and the one that it is taken for
@@ -73,9 +73,9 @@ def resampler_for(rate: float | None, spec: Data) -> Resampler:
 
 
 class Fitting:
-    """Channels that have no names are taken in the job's order."""
+    """Channels that have no names are taken in the job's order. An `optional` one that the sensor lacks is NaN."""
 
-    def __init__(self, signal: Signal, settings: Settings, wanted: Sequence[str]) -> None:
+    def __init__(self, signal: Signal, settings: Settings, wanted: Sequence[str], optional: Sequence[str] = ()) -> None:
         self.width = signal.width
         if not signal.channels and signal.width != len(wanted):
             raise DataError(
@@ -84,13 +84,17 @@ class Fitting:
             )
         names = settings.renamed(signal.channels) or list(wanted)
         folded = list(map(fold, names))
+        spare = set(folded).difference(map(fold, wanted))
+        absent = {name for name in map(fold, optional) if name not in folded and not resembling(name, spare)}
         for name in wanted:
-            if (found := folded.count(fold(name))) != 1:
+            if (found := folded.count(fold(name))) != 1 and (fold(name) not in absent or len(absent) == len(wanted)):
                 cause = f'the sensor has {found or "no"} channel{"s" * bool(found)} "{name}"'
                 hint = "rename its channels with rename=OLD:NEW in its URL"
                 raise DataError(f"{cause}, only {listed(names, 12)}; {hint}", f"{cause}; {hint}")
-        self._places = [folded.index(fold(name)) for name in wanted]
+        self._places = [0 if fold(name) in absent else folded.index(fold(name)) for name in wanted]
         self._scale, self._offset = (np.array(each)[self._places] for each in Conversion(signal.conversion).of(names))
+        self.absent = [name for name in wanted if fold(name) in absent]
+        self._offset = np.where([name in self.absent for name in wanted], np.nan, self._offset)
 
     def rows(self, data: bytes) -> Floats:
         sent = np.frombuffer(data, np.float32).reshape(-1, self.width)[:, self._places]

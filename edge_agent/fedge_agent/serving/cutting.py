@@ -116,7 +116,7 @@ class Windows:
         assert spec
         signal = json.decode(self._stream, type=Signal)
         named = structs.replace(signal, channels=signal.channels or self._names(signal.width))
-        fitting = Fitting(named, self._settings, spec.channels)
+        fitting = Fitting(named, self._settings, spec.channels, spec.optional)
         measured = measured_rate(round(self._timed), self._seconds)
         if spec.rate and spec.window and not (signal.rate or measured):
             return None
@@ -137,4 +137,4 @@ def cuts_alike(one: Data, other: Data) -> bool:
 
 
 def _cut(spec: Data) -> tuple[object, ...]:
-    return spec.sample_shape, spec.channels, stride_of(spec.window or 1, spec.stride), spec.rate
+    return spec.sample_shape, spec.channels, spec.optional, stride_of(spec.window or 1, spec.stride), spec.rate

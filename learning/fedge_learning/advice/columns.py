@@ -9,11 +9,12 @@ from fedge_learning.advice.pool import Pool, Pooled, fold
 CALENDAR = {"year", "month", "day", "hour", "minute", "second"}
 IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^(index|idx|subject|user|patient|session|trial|recording))$|[a-z]I[dD]$")
 
-FEW_DEVICES = 0.2  # if no larger a share lacks a column, it is they that are left out
+FEW_DEVICES = 0.25  # a column that a smaller share has is left out
 SHORTEST_RUN = 32  # rows with one label; shorter runs leave no room for a window
 INDEPENDENT = -0.5  # the correlation of consecutive steps between rows that have nothing to do with each other
 MOST_SENSORS = 12
 SIGNAL_RATE = 5  # rows a second
+RARE = "on few devices"
 SELDOM = "its values seldom repeat"
 
 
@@ -37,11 +38,31 @@ def _objection(column: Pooled, pool: Pool, label: Pooled | None) -> str | None:
         return "an identifier"
     if label and _mirrors(column, label):
         return "the label in another form"
-    if column.absent > FEW_DEVICES:
-        return "not on all devices"
+    if column.absent and is_rare(column, pool):
+        return RARE
     if column.kind == "text" and not categories(column):
         return "free text" if column.distinct is None else SELDOM
     return None
+
+
+def is_rare(column: Pooled, pool: Pool) -> bool:
+    return len(column.each) < min(max(2, FEW_DEVICES * len(pool.devices)), len(pool.devices))
+
+
+def gaps(column: Pooled) -> float:
+    """The share of its rows that are missing, on the devices that have any."""
+    return sum(own.missing for own in column.each.values()) / len(column.each)
+
+
+def optional(pool: Pool, used: list[Pooled], *, signal: bool) -> list[Pooled]:
+    """Those that some device lacks. In a table, a column may be empty anyway."""
+    some = {device for column in used for device in column.each}
+    names = {device: {fold(column.name) for column in pool.devices[device].columns} for device in some}
+    return [
+        column
+        for column in used
+        if any(device not in column.each if signal else fold(column.name) not in names[device] for device in some)
+    ]
 
 
 def categorical(pool: Pool, label: Pooled | None) -> list[Pooled]:
@@ -60,7 +81,7 @@ def categories(column: Pooled) -> list[str]:
 
 def _mirrors(column: Pooled, label: Pooled) -> bool:
     """On each device, its values occur as often as the label's and change as often."""
-    return column.each.keys() == label.each.keys() and all(
+    return column.each.keys() <= label.each.keys() and all(
         own.repeats and (own.repeats, own.run) == (other.repeats, other.run)
         for own, other in ((column.each[device], label.each[device]) for device in column.each)
     )

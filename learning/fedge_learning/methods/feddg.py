@@ -78,6 +78,14 @@ def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Pr
     return restocked(BANK.name, tally, proposal)
 
 
+def obstacle(job: Job) -> str | None:
+    return (
+        "shares every channel's spectrum, and data.optional may lack some"
+        if job.data.optional
+        else needs_positions(job)
+    )
+
+
 GRID = {"methods.feddg.band": (0.01, 0.05, 0.15), "methods.feddg.chance": (0.5, 0.1)}
 # It comes first, so that the bank holds the spectra of samples as they were recorded.
-FEDDG = Method("feddg", Settings, device, server, grid=GRID, obstacle=needs_positions, order=-10)
+FEDDG = Method("feddg", Settings, device, server, grid=GRID, obstacle=obstacle, order=-10)

@@ -89,11 +89,11 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
     axes, reach = distortions.triples(job.data.channels), asdict(settings)
 
     def augment(tensors: State, x: Tensor) -> Tensor:
-        mean, std = (tensors[MEAN], tensors[STD]) if job.data.normalize else _own_scale(x)
-        changed, view = x, None
+        changed, view = network.front.filled(tensors, x), None
+        mean, std = (tensors[MEAN], tensors[STD]) if job.data.normalize else _own_scale(changed)
         if job.data.normalize and not job.model.mel_bands:
             # The model sees a glitch clipped. Unclipped, it would be spread over all of the sample.
-            changed = x.maximum(mean - tensors[LIMIT] * std).minimum(mean + tensors[LIMIT] * std)
+            changed = changed.maximum(mean - tensors[LIMIT] * std).minimum(mean + tensors[LIMIT] * std)
         if settings.kind == "images":
             if reach["zoom"] or reach["shift"] or reach["flip"]:
                 view = distortions.view_of(x, reach["zoom"], reach["shift"], reach["flip"])
@@ -103,6 +103,8 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
             changed = distortions.hastened(changed, reach["speed"])
             changed = distortions.amplified(changed, *(reach[key] for key in ("gain", "channel_gain", "tilt", "noise")))
             changed = distortions.turned(changed, axes, reach["rotation"], mean, std)
+        if network.front.optional:  # a turn would have spread NaN over its triple
+            changed = changed.masked_fill(network.front.absent(x), torch.nan)
         untouched = torch.rand(len(x), device=x.device) < settings.untouched
         if view and isinstance(network.task, distortions.Spatial):
             labels = tensors["batch/y"]

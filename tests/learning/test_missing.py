@@ -1,0 +1,97 @@
+"""A fleet in which one device has no labels and another lacks a channel, from training to the exported file."""
+
+import numpy as np
+import pytest
+import torch
+
+import fedge
+import toys
+from fedge import card
+from fedge_core.runtime import open_session
+from fedge_learning.choice import methods_of, settled
+from fedge_learning.methods import blackout, randomize
+from fedge_learning.network import Network
+
+AXES = [f"{sensor}_{axis}" for sensor in ("acc", "gyro") for axis in "xyz"]
+
+
+def drop_column(folder, at):
+    rows = [line.split(",") for line in (folder / "waves.csv").read_text().splitlines()]
+    (folder / "waves.csv").write_text("".join(",".join(row[:at] + row[at + 1 :]) + "\n" for row in rows))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """No device has channel c. d1 and the held-out device lack b, and d2 has no labels."""
+    folder = tmp_path_factory.mktemp("missing")
+    data = toys.write_fleet(folder / "data")
+    for name, column in {"d1": 1, "unseen": 1, "d2": 2}.items():
+        drop_column(data / name, column)
+    keys = {"channels": ["a", "b", "c"], "optional": ["b", "c"], "unlabelled": True}
+    job = toys.job(
+        data=keys, training={"rounds": 8}, export={"calibrate": True, "tolerance": 10}, simulation={"labels": 0.3}
+    )
+    return folder, job, toys.run(folder / "fleet", data, job)
+
+
+def test_every_device_trains_and_none_is_called_odd(run):
+    folder, _, status = run
+    assert (status.state, status.holdout["accuracy"] > 0.9) == ("done", True)
+    history = fedge.Fleet(folder / "fleet").history()
+    assert {entry.counted for entry in history if entry.kind == "train"} == {("d0", "d1", "d2")}
+    assert all(note.startswith("took ") for device in status.devices for note in device.notes)
+    assert toys.model(folder / "fleet")["shared/consistency/confidence"].min() > 0.5
+
+
+def test_a_channel_is_normalized_by_the_devices_that_have_it(run):
+    folder, job, _ = run
+    b = np.concatenate([toys.samples(folder / "data" / name, job, "train")[0][:, 1] for name in ("d0", "d2")])
+    model = toys.model(folder / "fleet")
+    assert (model["input/mean"][1, 0], model["input/std"][1, 0]) == pytest.approx((b.mean(), b.std()), rel=1e-3)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_exported_file_takes_nan_for_an_absent_channel(run, int8):
+    folder, job, _ = run
+    path = fedge.Fleet(folder / "fleet").export(folder / "model.onnx", int8=int8)
+    session, (x, y) = open_session(path.read_bytes()), toys.samples(folder / "data/unseen", job, "all")
+    chances, novelty = session.run(None, {"x": x})
+    assert (chances.argmax(1) == y).mean() > 0.9
+    assert np.median(novelty) < 1
+    x[:, 1, 1:], x[:, 2] = 5000, 7  # b has one NaN left, and no weight has been trained on c
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], chances)
+    assert "`b` (optional)" in card.path_of(path).read_text()
+    assert next(fedge.predict(path, folder / "data/unseen")).label == "slow"
+
+
+def hooks_of(module, **data):
+    job = settled(toys.job(data={"channels": AXES} | data))
+    [settings] = (settings for method, settings in methods_of(job) if method.device is module.device)
+    return module.device(network := Network(job, None), job, settings), network.tensors()
+
+
+def test_blackout_takes_a_sensors_axes_together_and_leaves_something():
+    hooks, tensors = hooks_of(blackout, optional=AXES)
+    x = torch.ones(2000, 6, 16)
+    x[1000:, 3:] = torch.nan
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        absent = hooks.augment(tensors, x).isnan()[:, :, 0]
+    assert absent.unique(dim=0).int().tolist() == [[0] * 6, [0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0]]
+    assert absent[:1000].float().mean().item() == pytest.approx(0.25 * 0.75, abs=0.03)
+
+
+def test_turning_a_sensor_does_not_spread_an_absent_axis():
+    hooks, tensors = hooks_of(randomize, optional=["acc_z"])
+    x = torch.ones(20, 6, 16)
+    x[:, 2] = torch.nan
+    assert torch.equal(hooks.augment(tensors, x).isnan(), x.isnan())
+
+
+def test_an_absent_channels_bands_are_zero():
+    job = toys.job(data={"optional": ["a"], "rate": 100}, model={"mel_bands": 3, "mel_frame": 16})
+    front, x = Network(job, None).front, torch.randn(1, 2, 16).repeat(2, 1, 1)
+    x[1, 0, 5] = torch.nan
+    whole, lacking = front(front.tensors(), x)
+    assert (whole[:3].all(), lacking[:3].any()) == (True, False)
+    torch.testing.assert_close(whole[3:], lacking[3:])
