@@ -53,7 +53,7 @@ def from_run(
     else:
         inputs |= network.task.tensors()
     found, mismatches = matching(network, weights)
-    found |= {name: torch.tensor(model[name]).reshape(value.shape) for name, value in inputs.items()}
+    found |= {name: torch.tensor(model[name]).reshape(value.shape) for name, value in inputs.items() if name in model}
     return found, notes + mismatches, state
 
 

@@ -10,7 +10,7 @@ from fedge_core.errors import JobError
 from fedge_learning.choice import settled
 from fedge_learning.methods import METHODS as EVERY_METHOD
 
-METHODS = [name for name in EVERY_METHOD if name != "mixture"]  # which has a task to itself
+METHODS = [name for name in EVERY_METHOD if name not in ("mixture", "blackout")]  # which need other data
 OPTIMIZERS, WEIGHTS = ("fedavgm", "fedadam", "fedyogi", "feddyn"), ("equal", "ga")
 UNLABELLED, LABELLED = ("pretrain", "consistency"), ("fedsr", "fediir", "fedadg", "fpl")
 REFUSED = {

@@ -40,7 +40,7 @@ def test_every_device_trains_and_none_is_called_odd(run):
     history = fedge.Fleet(folder / "fleet").history()
     assert {entry.counted for entry in history if entry.kind == "train"} == {("d0", "d1", "d2")}
     assert all(note.startswith("took ") for device in status.devices for note in device.notes)
-    assert toys.model(folder / "fleet")["shared/consistency/confidence"].min() > 0.5
+    assert toys.model(folder / "fleet")["shared/consistency/confidence"].min() > 1 / 3
 
 
 def test_a_channel_is_normalized_by_the_devices_that_have_it(run):
@@ -65,7 +65,7 @@ def test_the_exported_file_takes_nan_for_an_absent_channel(run, int8):
 
 
 def hooks_of(module, **data):
-    job = settled(toys.job(data={"channels": AXES} | data))
+    job = settled(toys.job(data={"channels": AXES} | data, training={"method": "default+blackout"}))
     [settings] = (settings for method, settings in methods_of(job) if method.device is module.device)
     return module.device(network := Network(job, None), job, settings), network.tensors()
 

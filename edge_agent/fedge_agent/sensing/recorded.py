@@ -36,7 +36,7 @@ from fedge_agent.sensing.settings import Settings
 from fedge_agent.sensing.store import Missing, Store
 from fedge_agent.sensing.stored import MOST_SPANS, Span, StoredSamples, StoreSource
 from fedge_core.description import Description
-from fedge_core.errors import DataError
+from fedge_core.errors import DataError, listed
 from fedge_core.job import Data
 
 PAGE_BYTES = 16_000  # of the store, from a page's first window to its last
@@ -206,10 +206,12 @@ class Recorded(StoreSource):
             if number not in used:
                 continue
             try:
-                fitting = Fitting(self._converted(signal), self._settings, spec.channels)
+                fitting = Fitting(self._converted(signal), self._settings, spec.channels, spec.optional)
                 rate = true_rate(signal.rate, measured, self._settings, spec)
                 streams[number] = Stream(fitting, resampler_for(rate, spec), None if signal.rate else rate)
                 remarks |= dict.fromkeys(_remarks(signal, measured, rate, spec))
+                if fitting.absent:
+                    remarks[f"took the sensor's samples without {listed(fitting.absent, 6)}"] = None
             except DataError as error:
                 trouble = error
                 remarks[f"left out some of the sensor's samples: {error.public}"] = None

@@ -82,7 +82,7 @@ def categories(column: Pooled) -> list[str]:
 def _mirrors(column: Pooled, label: Pooled) -> bool:
     """On each device, its values occur as often as the label's and change as often."""
     return column.each.keys() <= label.each.keys() and all(
-        own.repeats and (own.repeats, own.run) == (other.repeats, other.run)
+        max(own.repeats, default=0) >= FEWEST and (own.repeats, own.run) == (other.repeats, other.run)
         for own, other in ((column.each[device], label.each[device]) for device in column.each)
     )
 

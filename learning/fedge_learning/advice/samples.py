@@ -54,7 +54,8 @@ def _text(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
     signal = kind == "timeseries" if kind else columns.is_signal(pool, used, target.column)
     if signal:
         reasons |= {column.name: "text" for column in used if column.kind == "text"}
-        reasons |= {column.name: "often missing" for column in used if column.missing > 0.05}
+        reasons |= {column.name: "often missing" for column in used if columns.gaps(column) > 0.05}
+        reasons |= {column.name: columns.RARE for column in used if columns.is_rare(column, pool)}
         used = [column for column in used if column.name not in reasons]
     time = columns.clock(pool) if signal else None
     if time:
@@ -77,6 +78,8 @@ def _text(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
     if numbers:
         sheet.set("data", "channels", [column.name for column in numbers])
         sheet.found["channels"] = f"{len(numbers)}: {listed([column.name for column in numbers], 16)}"
+    if optional := [column.name for column in columns.optional(pool, used, signal=signal)]:
+        sheet.set("data", "optional", optional, "some devices lack these")
     for column in texts:
         sheet.set("data.categories", column.name, columns.categories(column))
     if texts:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fedge_learning.method import Method
 from fedge_learning.methods.bin import BIN
+from fedge_learning.methods.blackout import BLACKOUT
 from fedge_learning.methods.ccst import CCST
 from fedge_learning.methods.consistency import CONSISTENCY
 from fedge_learning.methods.equal import EQUAL
@@ -49,6 +50,7 @@ _TABLE: list[Method[Any]] = [
     # Data manipulation
     RANDOMIZE,
     SMOOTHING,
+    BLACKOUT,
     MIXSTYLE,
     FEDFA,
     CCST,
