@@ -38,6 +38,8 @@ Coding = Exact | Statistic | Adaptive | Fixed
 # Bits a weight, and the fewest bits worth a message's headers. Every device fetches each patch, and one device sends
 # each update, so the downlink is the thriftier.
 UP, DOWN = (0.35, 12_000), (0.16, 8_000)
+# Adam moves every weight alike, and goes on at full speed while what was left out is still on its way.
+ADAM = 3.0, 12_000
 ERROR = 0.05
 LARGE, LONG = 200_000, 30  # the weights above which, and the rounds below which, these budgets change
 DENSE = Fixed(bits=4, keep=1)  # for rules that compare updates element by element
@@ -59,7 +61,8 @@ def weight_codings(job: Job, size: int) -> tuple[Coding, Coding]:
     # A short run has few rounds in which to make up what was left out. A large model's changes are more redundant.
     haste = max(1.0, LONG / max(job.training.rounds, 1))
     thrift = max(1.0, size / LARGE) ** 0.25
-    up, down = (Adaptive(haste * max(bits / thrift, least / size), ERROR / haste**2) for bits, least in (UP, DOWN))
+    budgets = (ADAM, ADAM) if job.training.optimizer == "adamw" else (UP, DOWN)
+    up, down = (Adaptive(haste * max(bits / thrift, least / size), ERROR / haste**2) for bits, least in budgets)
     return DENSE if job.aggregation.robust else up, down
 
 
