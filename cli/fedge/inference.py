@@ -10,12 +10,18 @@ if TYPE_CHECKING:
 
 
 def predict(
-    model: Path | str, input: "Path | str | Reader", *, unknown: Literal["mark", "answer"] = "mark", device: str = "cpu"
+    model: Path | str,
+    input: "Path | str | Reader",
+    *,
+    unknown: Literal["mark", "answer"] = "mark",
+    device: str = "cpu",
+    masks: Path | str | None = None,
 ) -> "Iterator[Prediction]":
     """An exported model's answer for each window or sample in a file or folder, or from a sensor. Needs no torch.
 
     Input unlike the training data is marked. With `unknown="answer"` its label is "unknown" too, or it has no value.
+    A segmenter's masks are written to the new folder `masks`, each at its image's own size.
     """
     from fedge_agent.predict import predict
 
-    return predict(Path(model), input, unknown, device)
+    return predict(Path(model), input, unknown, device, Path(masks) if masks else None)

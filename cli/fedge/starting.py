@@ -14,6 +14,7 @@ from fedge_coordinator.store import Store
 from fedge_core.description import Description
 from fedge_core.disk import write_atomically
 from fedge_core.errors import DataError, FedgeError, listed, printable
+from fedge_core.tasks import TaskName
 
 if TYPE_CHECKING:
     from fedge_learning.advice import Advice, Wishes
@@ -27,7 +28,7 @@ def init(
     *,
     label: str | None = None,
     folders: bool = False,
-    task: Literal["classification", "regression", "anomaly"] | None = None,
+    task: TaskName | None = None,
     normal: Sequence[str] = (),
     kind: Literal["timeseries", "table"] | None = None,
     holdout: Sequence[str] | None = None,
@@ -76,6 +77,7 @@ def _from_devices(fleet: Fleet, wishes: "Wishes", wait: float) -> "Advice":
 
 
 def _advised(data: Path, wishes: "Wishes") -> "Advice":
+    from fedge_agent.data.annotated_survey import annotations_of
     from fedge_agent.data.describe import describe
     from fedge_agent.data.formats import ALL
     from fedge_learning.advice import advise, holds_classes
@@ -90,7 +92,11 @@ def _advised(data: Path, wishes: "Wishes") -> "Advice":
             devices[device] = describe(folder)
         except DataError as fault:
             faults[device] = fault
-    if devices and not holds_classes(devices, wishes):
+    annotated = any(found.annotations for found in devices.values()) and not wishes.folders
+    # One device's images/ and masks/ are no devices.
+    if not annotated and any(found.format == "images" for found in devices.values()) and annotations_of(data):
+        devices = {}
+    if devices and (annotated or not holds_classes(devices, wishes)):
         problems = [f"{device} cannot take part: {fault}" for device, fault in faults.items()]
         beside = sorted(path.name for path in data.iterdir() if path.is_file() and not path.name.startswith("."))
         if loose := [file for file in beside if any(format.takes(file) for format in ALL)]:

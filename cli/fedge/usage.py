@@ -26,6 +26,18 @@ USAGE: dict[TaskName, Usage] = {
             '    print(classes[answer.argmax()], f"{answer.max():.1%}")',
         ),
     ),
+    "segmentation": Usage(
+        lambda data: [
+            f"`probabilities`, `[batch, {len(data.classes)}, {data.shape[1]}, {data.shape[2]}]`: for each pixel, "
+            "in this order:",
+            "",
+            *_classes(data),
+        ],
+        (
+            'for mask in session.run(["probabilities"], {"x": x})[0].argmax(1):',
+            '    print({name: f"{np.mean(mask == index):.1%}" for index, name in enumerate(classes)})',
+        ),
+    ),
     "regression": Usage(
         lambda data: [f"`value`, `[batch, 1]`: {span(data.label)}, in the unit that it had in training."],
         ('for answer in session.run(["value"], {"x": x})[0]:', '    print(metadata["target"], "=", answer[0])'),

@@ -21,6 +21,7 @@ from fedge_core.backbone import blob_name, weights_of
 from fedge_core.errors import FedgeError
 from fedge_core.job import Data
 from fedge_core.plan import unpack_program
+from fedge_core.tasks import TASKS
 from fedge_core.tensors import Tensors
 from fedge_export.anatomy import Anatomy
 from fedge_export.frozen import joined
@@ -150,5 +151,6 @@ def _input_described(data: Data) -> dict[str, str]:
         )
     words = f"raw float32 values, shape [batch, {', '.join(map(str, data.shape))}]"
     if data.kind == "images":
-        words += f"; {'RGB' if data.shape[0] == 3 else 'grey'} from 0 to 255, scaled to cover that size, centre cropped"
+        fit = "stretched to that size" if TASKS[data.task].placed else "scaled to cover that size, centre cropped"
+        words += f"; {'RGB' if data.shape[0] == 3 else 'grey'} from 0 to 255, {fit}"
     return {"input": words}

@@ -43,6 +43,21 @@ class Column(Struct, frozen=True, kw_only=True):
         return common if shown else replace(self, mean=None, spread=None, values={}, withheld=tuple(common.repeats))
 
 
+class Annotations(Struct, frozen=True, kw_only=True):
+    """Of the images that have a label file, such as a mask."""
+
+    task: str
+    images: int
+    shapes: dict[str, int] = field(default_factory=dict)
+    values: dict[str, int] = field(default_factory=dict)  # the images that hold each class, or each value of a mask
+    most: int = 0  # values in one file, rounded up to a power of two
+    problems: tuple[str, ...] = ()
+
+    def public(self) -> "Annotations":
+        most = self.most * (self.images >= FEWEST)
+        return replace(self, shapes=_common(self.shapes), values=_common(self.values), most=most)
+
+
 class Description(Struct, frozen=True, kw_only=True):
     format: Literal["text", "wav", "images", "arrays"]  # of most of the files; the others are among `problems`
     files: int
@@ -56,6 +71,7 @@ class Description(Struct, frozen=True, kw_only=True):
     rates: dict[int, int] = field(default_factory=dict)  # of sound: rows at each rate
     shapes: dict[str, int] = field(default_factory=dict)  # rows of each, most first: "3x480x640"; of sound, "2"
     problems: tuple[str, ...] = ()  # these quote no data
+    annotations: Annotations | None = None
 
     def public(self, shown: Iterable[str] = ()) -> "Description":
         """What may leave the board: aggregates over ten samples or more, with values only of the columns `shown`."""
@@ -66,6 +82,7 @@ class Description(Struct, frozen=True, kw_only=True):
             folders=_common(self.folders),
             rates=_common(self.rates),
             shapes=_common(self.shapes),
+            annotations=self.annotations and self.annotations.public(),
         )
 
 

@@ -13,7 +13,7 @@ from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import fields, replace
 
 from fedge_core.errors import JobError, listed, nearest
-from fedge_core.job import Job, Privacy, Section, guarantees
+from fedge_core.job import Job, Privacy, Section, guarantees, spatial
 from fedge_core.job.model import HUB_NAME
 from fedge_core.job.own_method import entries
 from fedge_core.job.several import Architecture
@@ -67,9 +67,9 @@ def changed(job: Job, settings: Mapping[str, Any]) -> Job:
     if any(key.startswith("privacy.") for key in settings):
         # A job does not say which of its values were written down, so those that are the defaults count as left out.
         plain = Job(name=job.name, data=job.data)
-        for key in guarantees.KEYS:
+        for key in {*guarantees.KEYS, *spatial.defaults(job.data.task, plain.privacy)}:
             section, _, last = key.partition(".")
-            if attrgetter(key)(job) == guarantees.defaults(job.privacy).get(key, attrgetter(key)(plain)):
+            if attrgetter(key)(job) == _defaults(job.data.task, job.privacy).get(key, attrgetter(key)(plain)):
                 table[section].pop(last, None)
     for key, value in settings.items():
         _put(table, key, value)
@@ -131,18 +131,23 @@ def _anchored(job: Job, home: Path, overridden: Sequence[str]) -> Job:
 
 
 def parse_job(table: Mapping[str, Any]) -> Job:
-    """With the defaults that its privacy calls for, and refused if it makes a choice that would void that."""
+    """With the defaults that its task and its privacy call for, and refused if a choice goes against either."""
     filled = deepcopy(dict(table))
-    if isinstance(privacy := filled.get("privacy"), dict):
-        for key, value in guarantees.defaults(parse_section(privacy, Privacy, "privacy.")).items():
-            section, _, last = key.partition(".")
-            if value is not None and isinstance(filled.setdefault(section, {}), dict):
-                filled[section].setdefault(last, value)
+    privacy, data = (filled[name] if isinstance(filled.get(name), dict) else {} for name in ("privacy", "data"))
+    for key, value in _defaults(data.get("task"), parse_section(privacy, Privacy, "privacy.")).items():
+        section, _, last = key.partition(".")
+        if value is not None and isinstance(filled.setdefault(section, {}), dict):
+            filled[section].setdefault(last, value)
     job = parse_section(filled, Job, "")
     if job.teaching.share and not job.models:
         raise JobError("teaching.share goes with several architectures, as in [models.small]")
+    spatial.require(job)
     guarantees.require(job)
     return job
+
+
+def _defaults(task: object, privacy: Privacy) -> dict[str, Any]:
+    return spatial.defaults(task, privacy) | guarantees.defaults(privacy)
 
 
 def parse_section(table: Mapping[str, Any], section: type[S], prefix: str) -> S:

@@ -6,7 +6,7 @@ A task's halves are in `fedge_learning.tasks`, which trains and scores, and `fed
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-TaskName = Literal["classification", "regression", "anomaly", "detection"]
+TaskName = Literal["classification", "regression", "anomaly", "detection", "segmentation"]
 
 
 class Metric(NamedTuple):
@@ -30,6 +30,7 @@ class Kind(NamedTuple):
     data: tuple[str, ...] = ("timeseries", "table", "images", "arrays")
     novelty: bool = True  # whether its exported model has that output too
     int8: str = ""  # the metric that int8 is judged by, if not the headline
+    placed: bool = False  # its labels say where things are in an image, which is therefore never cropped
 
     @property
     def headline(self) -> str:
@@ -41,6 +42,9 @@ METRICS = {
     "macro_f1": Metric("macro F1", True),
     "map": Metric("mAP", True),
     "map50": Metric("mAP at IoU 0.5", True),
+    "miou": Metric("mIoU", True),
+    "dice": Metric("Dice", True),
+    "pixel_accuracy": Metric("pixel accuracy", True),
     "mae": Metric("MAE", False),
     "rmse": Metric("RMSE", False),
     "auroc": Metric("AUROC", True),
@@ -72,6 +76,17 @@ TASKS: dict[TaskName, Kind] = {
         1,
         "F1 of each image's boxes",
         ("images",),
+        placed=True,
+    ),
+    "segmentation": Kind(
+        ("miou", "dice", "pixel_accuracy"),
+        "baseline_miou",
+        "answering the commonest class",
+        ("probabilities",),
+        2,
+        "mIoU of each image",
+        ("images",),
+        placed=True,
     ),
 }
 

@@ -114,12 +114,12 @@ def _marked(samples: Samples, models: list[Predictor]) -> list[_Marks]:
     found, labels = [list[Floats]() for _ in models], []
     for at in range(0, len(order), 4):
         x, y = samples.take(order[at : at + 4])
-        labels.append(y)
+        labels.append(models[0].task.truths(y))
         for model, answers in zip(models, found, strict=True):
             answers.append(_decided(model, x, strict=model is models[0]))
         if at >= ENOUGH and monotonic() > end:
             break
-    spec, truths = models[0].spec, models[0].task.truths(np.concatenate(labels))
+    spec, truths = models[0].spec, np.concatenate(labels)
     overlap = 1 + (overlap_of(spec) - 1) * len(truths) / len(samples)
     return [_Marks(spec, np.concatenate(answers), truths, overlap) for answers in found]
 

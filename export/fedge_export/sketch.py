@@ -52,6 +52,8 @@ class Sketch:
         self._nodes.append(new := NodeProto())
         new.CopyFrom(node)
         new.input[:], new.output[:] = inputs or node.input, outputs or node.output
+        if new.output[:] != node.output[:]:  # it may stand beside its original, and no two nodes may share a name
+            new.name = f"{UNPACKS}/{new.output[0]}" if node.name.startswith(UNPACKS) else ""
 
     def inline(self, model: ModelProto, fed: Mapping[str, str]) -> dict[str, str]:
         """Adds a whole model, whose inputs are ours but for those that are `fed`. Gives its values' new names."""

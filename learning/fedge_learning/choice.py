@@ -31,7 +31,7 @@ def settled(job: Job) -> Job:
     for method in methods:
         defaults |= {} if method.name in recipe.methods else method.defaults
         fixed |= method.fixed
-    defaults |= ADAMW if job.training.optimizer == "adamw" else {}
+    defaults |= ADAMW | dict(recipe.adamw) if job.training.optimizer == "adamw" else {}
     missing = {key: value for key, value in defaults.items() if getattr(job.training, key) is None}
     training = replace(job.training, **(missing | fixed), method="+".join(method.name for method in methods))
     settings = {method.name: asdict(_settings(method, job)) for method in methods}
@@ -85,7 +85,7 @@ def _chosen(job: Job) -> tuple[list[Method[Any]], Recipe]:
     added = [own for own in added if not any(_clash(own, method) for method in methods)]
     table = {name: place for place, name in enumerate(METHODS)}
     methods = sorted(methods + added, key=lambda method: (method.order, table.get(method.name, len(table))))
-    return methods or [METHODS["fedavg"]], Recipe(tuple(method.name for method in added), recipe.defaults)
+    return methods or [METHODS["fedavg"]], Recipe(tuple(method.name for method in added), recipe.defaults, recipe.adamw)
 
 
 def _named(name: str, key: str, job: Job) -> Method[Any]:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from fedge_core.codings import Exact
 from fedge_core.job import Data
-from fedge_core.learner import CONFUSION, VERDICT
+from fedge_core.learner import VERDICT
 from fedge_core.plan import Stage, Upload
+from fedge_core.tasks import TASKS
 from fedge_core.tensors import Tensors
 from fedge_learning.network import Named
 from fedge_learning.routine import Routine
+from fedge_learning.tasks import task_of
 from fedge_learning.tasks.regression import ERRORS, TARGET_STD
 
 WORST = 2  # deviations of the target: a device's mean error counts as no more
@@ -20,8 +22,7 @@ WORST = 2  # deviations of the target: a device's mean error counts as no more
 def device(scoring: Routine, data: Data) -> Routine:
     def verdict(tensors: Named) -> dict[str, Tensor]:
         if data.classes:
-            counts = tensors[CONFUSION].double()
-            wrong = 1 - (counts * torch.eye(len(counts), dtype=torch.float64)).sum() / counts.sum().clamp(min=1)
+            wrong = 1 - task_of(data).brief(tensors)[TASKS[data.task].headline]
         else:
             samples, _, errors = tensors[ERRORS][:3]
             wrong = (errors / samples.clamp(min=1) / (WORST * tensors[TARGET_STD][0].double())).clamp(max=1)
@@ -36,4 +37,4 @@ def metrics(data: Data, model: Tensors, verdicts: Tensors) -> dict[str, float]:
     """Of the mean device."""
     right, wrong = verdicts[VERDICT].clip(0)
     error = float(wrong / (right + wrong))
-    return {"accuracy": 1 - error} if data.classes else {"mae": error * WORST * model[TARGET_STD].item()}
+    return {TASKS[data.task].headline: 1 - error if data.classes else error * WORST * model[TARGET_STD].item()}

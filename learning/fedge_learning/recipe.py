@@ -16,6 +16,7 @@ STEPS = {"lr": 0.1, "server_momentum": 0.6, "lr_decay": "cosine", "clip": 5.0}
 class Recipe:
     methods: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for `training` keys that the job leaves out
+    adamw: Mapping[str, Any] = field(default_factory=dict)  # those that differ under that optimizer
 
 
 def recipe_for(job: Job) -> Recipe:
@@ -25,6 +26,8 @@ def recipe_for(job: Job) -> Recipe:
         return Recipe(("fedavgm",), steps_for(job))
     if job.model.backbone:
         return _for_backbone(job)
+    if job.data.task == "segmentation":
+        return Recipe(("fedavgm", "randomize"), STEPS | {"server_momentum": 0.7}, {"lr": 0.004})
     # A target may be the very size or speed of a signal. And an MLP has to learn each shifted sample anew.
     if job.data.task == "classification" and (kind := kind_of(job)) and job.model.settled(job.data).name != "mlp":
         bolder = {} if kind == "images" else {"lr": 0.2, "server_momentum": 0.7}

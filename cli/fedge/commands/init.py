@@ -10,6 +10,7 @@ from fedge import starting
 from fedge.api import Fleet
 from fedge.commands import PATH, WAITING, app, print_lines
 from fedge_core.errors import FedgeError
+from fedge_core.tasks import TASKS
 
 
 @app.command()
@@ -18,7 +19,7 @@ from fedge_core.errors import FedgeError
 @option("-o", "--output", type=PATH, default="job.toml", show_default=True, help="The job file to write.")
 @option("--label", metavar="COLUMN", help="The column to predict: its name, or its position from 1.")
 @option("--folders", is_flag=True, help="Each file's class is the name of its folder.")
-@option("--task", type=Choice(["classification", "regression", "anomaly"]), help="If not as the label suggests.")
+@option("--task", type=Choice(list(TASKS)), help="If not as the label suggests.")
 @option("--normal", multiple=True, metavar="LABEL", help="Find anomalies; this label means normal. Repeatable.")
 @option("--kind", type=Choice(["timeseries", "table"]), help="Of text files, if not as their rows suggest.")
 @option("--holdout", multiple=True, metavar="DOMAIN", help="Hold this out, in place of a fifth of them. Repeatable.")

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from fedge_core.errors import nearest
+from fedge_core.job import masks
 from fedge_core.job.alarms import Alarms
 from fedge_core.job.boxes import MOST_BOXES, USUAL_BOXES, USUAL_SCORE
 from fedge_core.job.section import Count, Positive, Section, Text
@@ -39,6 +40,7 @@ class Data(Section, frozen=True, kw_only=True):
     label_values: dict[Text, Values] = field(default_factory=dict)  # by class: other labels that mean it
     max_boxes: Annotated[int, Meta(ge=1, le=MOST_BOXES)] | None = None  # in an image's label, and in its answer
     min_score: Annotated[float, Meta(gt=0, le=1)] | None = None  # of a box that is served
+    void: Annotated[tuple[Text | int, ...], Meta(max_length=1000)] = ()  # a mask's values that mean no class
     channels: tuple[Text, ...] = ()
     optional: tuple[Text, ...] = ()  # of those, or of a table's text columns: what a device may lack
     categories: dict[Text, Values] = field(default_factory=dict)  # by text column of a table
@@ -58,6 +60,7 @@ class Data(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self._check_labels()
         self._check_kind()
+        masks.check(self)
         self._check_optional()
         for key in "max_boxes", "min_score":
             if getattr(self, key) and self.task != "detection":

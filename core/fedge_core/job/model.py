@@ -12,7 +12,7 @@ from fedge_core.job.section import Count, Section, Text, Whole
 
 BY_AXES = {2: "cnn1d", 3: "cnn2d"}  # of a sample
 DETECTOR = "mixture"  # the model for anomalies, and the method that fits it
-BY_TASK = {"detection": "detector"}
+BY_TASK = {"segmentation": "unet", "detection": "detector"}
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/model, and perhaps a revision
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import DecodeError, json
 from numpy.typing import NDArray
 
-from fedge_agent.data.images import fitted
+from fedge_agent.data.images import fitted, is_whole
 from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Dataset, Integers, Samples
@@ -31,13 +31,13 @@ def check_kind(spec: Data) -> None:
         raise DataError(f'a camera gives images, but data.kind is "{spec.kind}"')
 
 
-def pixels(jpeg: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def pixels(jpeg: bytes, shape: tuple[int, ...], whole: bool = False) -> NDArray[np.uint8]:
     """As from the same JPEG in a file."""
     from PIL import Image
 
     image = Image.open(BytesIO(jpeg), formats=["JPEG"])
     image.draft(None, (shape[2], shape[1]))
-    return fitted(image, *shape)
+    return fitted(image, shape[0], shape[1], shape[2], whole)
 
 
 class Frames:
@@ -57,6 +57,8 @@ class Frames:
 class RecordedFrames(StoreSource):
     def dataset(self, spec: Data, validation: float) -> Dataset:
         check_kind(spec)
+        if is_whole(spec):
+            raise DataError(f"a camera's frames have one label each, and {spec.task} needs a label file for each image")
         return super().dataset(spec, validation)
 
     def describe(self) -> Description:

@@ -21,9 +21,10 @@ from fedge_agent.data.notes import Notes
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.sources import Source, find
 from fedge_core.job import Data
+from fedge_core.tasks import TaskName
 
 # By task: a module of this package, and its `Annotator`.
-ANNOTATORS: dict[str, tuple[str, str]] = {"detection": ("boxes", "Boxes")}
+ANNOTATORS: dict[TaskName, tuple[str, str]] = {"segmentation": ("masks", "Masks"), "detection": ("boxes", "Boxes")}
 LABEL_SUFFIXES = (".xml", ".txt", ".names", ".yaml", ".yml", ".tif", ".tiff", ".gif")  # besides those of images
 
 # The parts of a folder's name that say what its files are for, and so differ between an image and its label.
@@ -48,6 +49,10 @@ class Annotator(ABC):
     def read(self, reading: Reading, file: Source | None, picture: images.Picture) -> tuple[NDArray[Any], int] | None:
         """An image's label and its main class, from its label file if it has one. None leaves the image out."""
 
+    def values(self, file: Source) -> list[str]:
+        """The classes that a label file names, whatever the job's are. Empty if it proves to be no label file."""
+        return []
+
     def stem(self, source: Source) -> str:
         """What a label file's name has in common with its image's."""
         return fold(source.path.stem)
@@ -65,20 +70,20 @@ class Annotator(ABC):
         pictures, files, others = self._listed
         for source in others:
             notes.add(1, "file", "of another type", source)
-        used = {file.name for file in self._files.values()}
+        used = {file.name for file in self.files.values()}
         for source in files if labelled else ():
             if source.name not in used:
                 notes.add(1, "label file", "that no image takes", source)
         return iter(pictures)
 
     def stamp(self, image: Source) -> str:
-        file = self._files.get(image.name)
+        file = self.files.get(image.name)
         return " ".join([image.stamp(), *([file.name, file.stamp()] if file else []), self._shared_stamp])
 
     def rows(self, reading: Reading) -> Iterator[Rows]:
         if not (picture := images.picture_of(reading)):
             return
-        if found := self.read(reading, self._files.get(reading.source.name), picture):
+        if found := self.read(reading, self.files.get(reading.source.name), picture):
             row = np.empty(1, self.row)
             row["x"], row["y"] = picture.pixels, found[0]
             yield reading.rows(row, np.array([found[1]]))
@@ -104,7 +109,7 @@ class Annotator(ABC):
         return pictures, files, others
 
     @cached_property
-    def _files(self) -> dict[str, Source]:
+    def files(self) -> dict[str, Source]:
         """By image. A name that several images have, such as 0001.jpg, is looked for in the matching folder only."""
         pictures, files, _ = self._listed
         named, placed = defaultdict[str, list[Source]](list), defaultdict[tuple[str, ...], list[Source]](list)

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedge_agent.data import archives, images, sound, videos
+from fedge_agent.data.annotated_survey import annotations_of
 from fedge_agent.data.arrays import texts_of
 from fedge_agent.data.blocks import Block
 from fedge_agent.data.cells import Cells, opened
 from fedge_agent.data.decimals import GROUPED, Decimals, floats, is_number
-from fedge_agent.data.formats import VIDEOS, format_of, sources_of
+from fedge_agent.data.formats import IMAGES, VIDEOS, format_of, sources_of
 from fedge_agent.data.header import cells_of, may_be_remarks
 from fedge_agent.data.layout import layout_of
 from fedge_agent.data.names import MISSING, fold
@@ -68,6 +69,7 @@ def describe(path: Path) -> Description:
         rates=dict(survey.rates.most_common(MOST_VALUES)),
         shapes=dict(survey.shapes.most_common(MOST_VALUES)),
         problems=(*(fault.public for fault in faults), *survey.problems(sizes.total())),
+        annotations=annotations_of(path) if format is IMAGES else None,
     )
 
 

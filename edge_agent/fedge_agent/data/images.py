@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedge_agent.data.reading import Reading, Rows
 from fedge_core.job import Data
+from fedge_core.tasks import TASKS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -71,8 +72,7 @@ def decoded(path: Path, spec: Data) -> Picture:
 
 
 def is_whole(spec: Data) -> bool:
-    """Whether labels say where things are in an image, and so come in files of their own."""
-    return spec.task in ("segmentation", "detection")
+    return TASKS[spec.task].placed
 
 
 def fitted(image: "Image", channels: int, height: int, width: int, whole: bool = False) -> NDArray[np.uint8]:
@@ -105,6 +105,14 @@ def shape_of(path: Path) -> tuple[int, int, int] | None:
             return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
         return None
+
+
+def size_of(path: Path) -> tuple[int, int]:
+    """The width and height of an image that `decoded` has taken, once upright."""
+    from PIL import Image
+
+    with Image.open(path, formats=FORMATS) as image:
+        return image.size[::-1] if TURNS.get(image.getexif().get(ORIENTATION, 1)) in SIDEWAYS else image.size
 
 
 def _turn(image: "Image") -> int | None:

@@ -16,6 +16,7 @@ from fedge_core.serving import NOVELTY
 
 # What to do about an input unlike the training data: only mark the prediction, or withhold its label or value too.
 Unknown = Literal["mark", "answer"]
+Size = tuple[int | None, int | None]  # width and height
 
 
 encoded = json.Encoder(enc_hook=str).encode
@@ -28,7 +29,9 @@ def spec_of(description: str, name: str) -> Data:
         raise FedgeError(f"{name} describes its input in a way that this fedge cannot read ({error})") from None
 
 
-def predictions(spec: Data, file: Path | str, rows: Integers, outputs: Outputs) -> list[Prediction]:
+def predictions(
+    spec: Data, file: Path | str, rows: Integers, outputs: Outputs, size: Size = (None, None)
+) -> list[Prediction]:
     """Outputs that are not numbers, as after an overflow, are never passed off as an answer."""
     task, sound = answers_for(spec), np.ones(len(rows), bool)
     for name, shape in (task.shapes | ({NOVELTY: ()} if NOVELTY in outputs else {})).items():
@@ -37,7 +40,7 @@ def predictions(spec: Data, file: Path | str, rows: Integers, outputs: Outputs) 
             raise FedgeError(f'the model\'s output "{name}" {given}, which does not suit its description')
     for name in task.shapes:
         sound &= np.isfinite(outputs[name]).reshape(len(rows), -1).all(1)
-    found = [Prediction(file, row) for row in rows.tolist()]
+    found = [Prediction(file, row, width=size[0], height=size[1]) for row in rows.tolist()]
     usable = [each for each, well in zip(found, sound.tolist(), strict=True) if well]
     outputs = outputs if sound.all() else {name: values[sound] for name, values in outputs.items()}
     task.fill(usable, outputs)

@@ -12,6 +12,7 @@ from fedge_agent.sensing.blocks import Block, Signal
 from fedge_agent.sensing.fitting import Fitting, check_kind, is_off_pace, measured_rate, resampler_for, true_rate
 from fedge_agent.sensing.settings import Settings, is_serial
 from fedge_core.job import Data
+from fedge_core.tasks import TASKS
 
 TIMED = 30.0  # seconds, about, over which a sensor's pace is measured
 
@@ -22,6 +23,7 @@ Names = Callable[[int], tuple[str, ...]]  # of the channels of a stream that is 
 class Frames:
     def __init__(self) -> None:
         self._shape: tuple[int, ...] = ()
+        self._whole = False
 
     def check(self, spec: Data) -> None:
         from fedge_agent.camera.recorded import check_kind
@@ -29,12 +31,12 @@ class Frames:
         check_kind(spec)
 
     def suit(self, spec: Data) -> None:
-        self._shape = spec.shape
+        self._shape, self._whole = spec.shape, TASKS[spec.task].placed
 
     def push(self, first: int, block: Block) -> Inputs | None:
         from fedge_agent.camera.recorded import pixels
 
-        return np.array([first]), pixels(block.data, self._shape)[None].astype(np.float32)
+        return np.array([first]), pixels(block.data, self._shape, self._whole)[None].astype(np.float32)
 
 
 class _Stretch:

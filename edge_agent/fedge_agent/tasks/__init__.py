@@ -9,6 +9,7 @@ from fedge_agent.tasks.anomaly import Anomaly
 from fedge_agent.tasks.classification import Classification
 from fedge_agent.tasks.detection import Detection
 from fedge_agent.tasks.regression import Regression
+from fedge_agent.tasks.segmentation import Segmentation
 from fedge_core.job import Data
 from fedge_core.tasks import TaskName
 
@@ -59,6 +60,7 @@ ANSWERS: dict[TaskName, Callable[[Data], Answers]] = {
     "regression": Regression,
     "anomaly": Anomaly,
     "detection": Detection,
+    "segmentation": Segmentation,
 }
 
 

@@ -13,7 +13,8 @@ from fedge_core.description import FEWEST, Description
 from fedge_core.errors import DataError, JobError, listed, printable
 from fedge_core.job import Job
 from fedge_core.job_file import parse_job
-from fedge_learning.advice import anomalies, columns, holdout, recipe, samples, target
+from fedge_core.tasks import TASKS, TaskName
+from fedge_learning.advice import annotated, anomalies, columns, holdout, recipe, samples, target
 from fedge_learning.advice.pool import Pool, commonest, fold
 from fedge_learning.advice.sheet import Sheet
 
@@ -32,7 +33,7 @@ class Wishes:
 
     label: str | None = None  # a column's name, or its position from 1
     folders: bool = False  # a file's class is the name of its folder
-    task: Literal["classification", "regression", "anomaly"] | None = None
+    task: TaskName | None = None
     normal: Sequence[str] = ()  # the labels that mean normal running
     kind: Literal["timeseries", "table"] | None = None
     holdout: Sequence[str] | None = None
@@ -42,7 +43,7 @@ class Wishes:
             raise JobError("--label names a column, so it cannot go with --folders")
         if self.normal and self.task not in (None, "anomaly"):
             raise JobError(f"--normal is for anomalies, so it cannot go with --task {self.task}")
-        for key, choices in ("task", ("classification", "regression", "anomaly")), ("kind", ("timeseries", "table")):
+        for key, choices in ("task", tuple(TASKS)), ("kind", ("timeseries", "table")):
             if getattr(self, key) not in (None, *choices):
                 raise JobError(f"--{key} is {' or '.join(choices)}")
 
@@ -70,9 +71,11 @@ def advise(
     """
     sheet = Sheet()
     sheet.problems += problems
+    if placed := annotated.task_of(devices, wishes.task, wishes.folders or bool(wishes.normal)):
+        devices = {device: annotated.labelled(found, placed) for device, found in devices.items()}
     everyone = _usable(sheet, devices)
     domain_of = {device: (domains or {}).get(device, device) for device in devices}
-    first = _target(everyone, wishes)
+    first = annotated.target(everyone) if placed else _target(everyone, wishes)
     for device in everyone.devices:
         if not first.is_on(device):
             sheet.flag(device, f"has fewer than {FEWEST} labelled samples, so it cannot take part")
@@ -83,15 +86,18 @@ def advise(
 
     # Held-out data has no part in the choices from here on.
     pool = Pool({device: found for device, found in everyone.devices.items() if domain_of[device] not in held})
-    goal = target.among(pool, first, wishes.task)
     sheet.remark("", "Written by fedge init. docs/job.md explains each key.")
     sheet.set("", "name", printable(name)[:100] or "job")
-    layout = samples.write(sheet, pool, goal, wishes.kind)
-    if goal.watched:
-        anomalies.write(sheet, pool, goal, layout, wishes.normal, asked=bool(wishes.task))
+    if placed:
+        annotated.write(sheet, pool, placed)
     else:
-        target.write(sheet, pool, goal)
-        recipe.write(sheet, pool, goal, layout)
+        goal = target.among(pool, first, wishes.task)
+        layout = samples.write(sheet, pool, goal, wishes.kind)
+        if goal.watched:
+            anomalies.write(sheet, pool, goal, layout, wishes.normal, asked=bool(wishes.task))
+        else:
+            target.write(sheet, pool, goal)
+            recipe.write(sheet, pool, goal, layout)
     if held:
         why = "These never train, and show how the model does on sites that it has not seen."
         sheet.set("evaluation", "holdout", held, why)
@@ -109,7 +115,7 @@ def advise(
     except JobError as error:
         raise DataError(f"no job fits this data: {error}") from None
     for device, found in everyone.devices.items() if pool.format == "text" else ():
-        own = {fold(column.name) for column in found.columns} | ({fold(job.data.label)} if goal.watched else set())
+        own = {fold(column.name) for column in found.columns} | ({fold(job.data.label)} if first.watched else set())
         if lacking := [column for column in job.data.used_columns if fold(column) not in own]:
             sheet.flag(device, f"has no column {listed(lacking)}, so it cannot take part")
     topics = {topic: printable(sheet.found[topic]) for topic in TOPICS if topic in sheet.found}
@@ -118,6 +124,8 @@ def advise(
 
 def values_needed(devices: Mapping[str, Description], wishes: Wishes) -> tuple[str, ...]:
     """The only columns whose values need leave the boards, found from descriptions that have none."""
+    if annotated.task_of(devices, wishes.task, wishes.folders or bool(wishes.normal)):
+        return ()
     pool = _usable(Sheet(), devices)
     label = _target(pool, wishes).column
     return tuple(column.name for column in (label, *columns.categorical(pool, label)) if column)

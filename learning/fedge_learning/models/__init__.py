@@ -17,6 +17,7 @@ from fedge_learning.models.group_norm import regrouped
 from fedge_learning.models.mixture import mixture
 from fedge_learning.models.mlp import mlp
 from fedge_learning.models.summary import summary
+from fedge_learning.models.unet import UNet
 from fedge_learning.source import Source, blamed_on_model
 from fedge_learning.tasks import task_of
 
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "cnn2d": cnn2d,
     "summary": summary,
     "detector": detector,
+    "unet": UNet,
 }
 
 

@@ -13,6 +13,7 @@ from fedge_learning.tasks.anomaly import Anomaly
 from fedge_learning.tasks.classification import Classification
 from fedge_learning.tasks.detection import Detection
 from fedge_learning.tasks.regression import Regression
+from fedge_learning.tasks.segmentation import Segmentation
 
 
 class Task(Protocol):
@@ -75,6 +76,7 @@ TASKS: dict[TaskName, Callable[[Data], Task]] = {
     "regression": Regression,
     "anomaly": Anomaly,
     "detection": Detection,
+    "segmentation": Segmentation,
 }
 
 

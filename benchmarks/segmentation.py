@@ -1,0 +1,72 @@
+"""Segments CamVid's streets with one drive left out: federated, pooled, and each drive alone.
+
+    python benchmarks/segmentation.py --data CAMVID [--seeds 3] [--rows federated,pooled,alone]
+
+CAMVID has a folder for each drive, with images/ and masks/ in SegNet's 11 classes. The data is by Brostow, Fauqueur and
+Cipolla. Every row has the same model, augmentation and passes over its images, and is scored on the same unseen drive.
+Pooled and alone are one device each, with no compression, and with the rates that suited pooled training best.
+"""
+
+import statistics
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+import report
+from fedge import Fleet, parse_job
+
+CLASSES = ["sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist"]
+DRIVES, UNSEEN = ("0001TP", "0006R0", "0016E5"), "Seq05VD"
+METRICS = "miou", "dice", "pixel_accuracy"
+JOB = {
+    "name": "camvid",
+    "data": {"kind": "images", "task": "segmentation", "shape": [3, 72, 96], "classes": CLASSES, "void": [11]},
+    "training": {"rounds": 50, "schedule": "sync"},
+    "methods": {"randomize": {"flip": True}},
+    "evaluation": {"holdout": [UNSEEN]},
+}
+ONE_DEVICE = {"training": {"lr": 0.002, "server_momentum": 0.0}, "wire": {"compression": "none"}}
+POOLED = {"simulation": {"partition": "iid", "devices": 1}}
+
+
+def run(data: Path, seed: int, *changes: dict) -> dict:
+    table = JOB | {"seed": seed, "export": {"calibrate": False}}
+    for change in changes:
+        table |= {name: table.get(name, {}) | keys for name, keys in change.items()}
+    with TemporaryDirectory() as folder:
+        began = time.process_time()
+        status = Fleet(folder).simulate(parse_job(table), data, processes=1)
+        found = {metric: 100 * status.holdout[metric] for metric in METRICS}
+        found |= {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_s": time.process_time() - began}
+    print(seed, changes, found, flush=True)
+    return found
+
+
+def summary(name: str, runs: list[dict]) -> report.Row:
+    means = {key: statistics.mean(each[key] for each in runs) for key in runs[0]}
+    return {"training": name, "miou_deviation": statistics.pstdev(each["miou"] for each in runs), **means, "runs": runs}
+
+
+def main() -> None:
+    parser = report.parser(__doc__, "CamVid's folder")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rows", default="federated,pooled,alone")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    rows = {
+        "federated": {"federated": []},
+        "pooled": {"pooled": [ONE_DEVICE, POOLED]},
+        "alone": {f"{drive} alone": [ONE_DEVICE, {"training": {"only": [drive]}}] for drive in DRIVES},
+    }
+    found = [
+        summary(name, [run(arguments.data, seed, *changes) for seed in range(arguments.seeds)])
+        for row in arguments.rows.split(",")
+        for name, changes in rows[row].items()
+    ]
+    report.write("segmentation", found, arguments.out)
+
+
+if __name__ == "__main__":
+    main()

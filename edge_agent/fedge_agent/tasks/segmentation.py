@@ -1,0 +1,122 @@
+"""A segmenter's answers. Canaries and shadows compare masks on a grid, by the names of their classes."""
+
+from collections.abc import Mapping
+from io import BytesIO
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from fedge_agent.data.samples import Flags, Floats, Targets
+from fedge_agent.prediction import Errors, Prediction
+from fedge_agent.tasks.classification import names_of
+from fedge_core.job import Data
+from fedge_core.job.masks import COLOURED, VOID, values_of
+
+CANARY_GRID, SHADOW_GRID = 32, 8  # points a side
+NONE = 0  # in place of a name's checksum, at a void pixel
+SHUFFLES = 3
+
+
+class Segmentation:
+    def __init__(self, spec: Data) -> None:
+        self._spec, self._classes = spec, spec.class_names
+        self.shapes: dict[str, tuple[int, ...]] = {"probabilities": (len(self._classes), *spec.shape[1:])}
+
+    def fill(self, found: list[Prediction], outputs: Mapping[str, Floats]) -> None:
+        for prediction, probabilities in zip(found, outputs["probabilities"], strict=True):
+            mask = _likeliest(probabilities)
+            shares = np.bincount(mask.ravel(), minlength=len(self._classes)) / mask.size
+            prediction.shares = dict(zip(self._classes, shares.round(6).tolist(), strict=True))
+            prediction.mask = as_png(mask, self._spec)
+
+    def withheld(self, prediction: Prediction) -> Prediction:
+        return replace(prediction, shares=None, mask=None)
+
+    def guess(self, prediction: Prediction) -> bytes | None:
+        from PIL import Image
+
+        if not prediction.mask or not prediction.shares:
+            return None
+        mask = np.asarray(Image.open(BytesIO(prediction.mask), formats=["PNG"]))
+        names = [name.strip().casefold() for name in prediction.shares]
+        return _checksums(names)[_on_grid(mask, SHADOW_GRID)].tobytes()
+
+    def apart(self, one: bytes, other: bytes) -> float:
+        return float(np.mean(np.frombuffer(one, np.uint32) != np.frombuffer(other, np.uint32)))
+
+    def decided(self, outputs: Mapping[str, Floats]) -> Targets:
+        return _checksums(names_of(self._spec))[_on_grid(outputs["probabilities"], CANARY_GRID).argmax(1)]
+
+    def truths(self, labels: Targets) -> Targets:
+        return _checksums(names_of(self._spec))[_on_grid(labels, CANARY_GRID)]
+
+    def errors(self, answers: Targets, truths: Targets) -> Errors:
+        """1 less each image's own mIoU. By pixels alone, a model that misses every small defect would pass."""
+        total, classes, known = np.zeros(len(truths)), np.zeros(len(truths)), truths != NONE
+        for name in np.union1d(answers, truths[known]):
+            given, due = (answers == name) & known, truths == name
+            either = (given | due).sum((1, 2))
+            total += (given & due).sum((1, 2)) / np.maximum(either, 1)
+            classes += either > 0
+        return np.asarray((classes - total) / np.maximum(classes, 1))
+
+    def by_chance(self, answers: Targets, truths: Targets) -> Errors:
+        random = np.random.default_rng(0)
+        return np.asarray(np.mean([self.errors(random.permutation(answers), truths) for _ in range(SHUFFLES)], axis=0))
+
+    def rivals(self, other: Data) -> bool:
+        return len(set(names_of(self._spec)) & set(names_of(other))) > 1
+
+    def shared(self, other: Data, truths: Targets) -> Flags:
+        return np.asarray(np.isin(truths, _checksums(names_of(other))).all((1, 2)))
+
+    def strata(self, truths: Targets) -> None:
+        return None
+
+
+def enlarged(probabilities: Floats, width: int, height: int) -> NDArray[np.uint8]:
+    """The mask at another size. Probabilities are stretched, not classes, so that its edges come out smooth."""
+    from PIL import Image
+
+    mask, best = np.zeros((height, width), np.uint8), np.zeros((height, width), np.float32)
+    for index in np.unique(_likeliest(probabilities)).tolist():
+        plane = np.asarray(Image.fromarray(probabilities[index]).resize((width, height), Image.Resampling.BILINEAR))
+        mask[plane > best] = index
+        np.maximum(best, plane, out=best)
+    return mask
+
+
+def as_png(mask: NDArray[np.uint8], spec: Data) -> bytes:
+    """Its values are positions in the classes, and its palette shows them in the job's colours or in Pascal VOC's."""
+    from PIL import Image
+
+    palette = [_voc_colour(index) for index in range(len(spec.classes))]
+    for value, index in reversed(values_of(spec).items()):
+        if value >= COLOURED:
+            palette[index] = value - COLOURED
+    image, file = Image.fromarray(mask), BytesIO()
+    image.putpalette(b"".join(colour.to_bytes(3, "big") for colour in palette))
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def _voc_colour(index: int) -> int:
+    """The index's bits are dealt to red, green and blue in turn, from each one's highest down."""
+    return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
+
+
+def _likeliest(probabilities: Floats) -> NDArray[np.uint8]:
+    return np.asarray(probabilities.argmax(0), np.uint8)
+
+
+def _checksums(names: list[str]) -> NDArray[np.uint32]:
+    """By a mask's value."""
+    return np.array([crc32(name.encode()) for name in names] + [NONE] * (VOID + 1 - len(names)), np.uint32)
+
+
+def _on_grid(planes: NDArray[Any], points: int) -> NDArray[Any]:
+    rows, columns = ((2 * np.arange(points) + 1) * size // (2 * points) for size in planes.shape[-2:])
+    return planes[..., rows[:, None], columns]
