@@ -1,7 +1,7 @@
 """The default recipe: the methods and settings for a job that names none."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedge_core.job import Job
@@ -20,6 +20,11 @@ class Recipe:
 
 
 def recipe_for(job: Job) -> Recipe:
+    recipe = _usual(job)
+    return replace(recipe, methods=(*recipe.methods, "blackout")) if job.data.optional else recipe
+
+
+def _usual(job: Job) -> Recipe:
     if job.data.watches:
         return Recipe((DETECTOR,))
     if job.privacy.per_sample:

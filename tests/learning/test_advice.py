@@ -89,7 +89,21 @@ def test_held_out_data_shapes_nothing(tmp_path):
     write(tmp_path / "site3" / "visits.csv", smoker=cycle(["pipe", "no"], 900), outcome=cycle(["ill", "cured"], 900))
     after = fedge.init(tmp_path, holdout=["site3"])
     assert after.text == before.text
-    assert after.problems == ("site3: has no column age, so it cannot take part",)
+    assert after.problems == ("site3: has no column age, so it cannot take part unless data.optional lists that",)
+
+
+def test_channels_that_some_devices_lack_are_optional(tmp_path):
+    labels = np.repeat(["on", "off"], [200, 100])
+    for number, extra in enumerate([["gyro", "debug"], ["gyro"], ["gyro"], [], ["gyros"], []]):
+        columns = {name: signal(300) for name in ["acc", *extra]} | {"label": labels}
+        columns |= {"code": np.repeat([1, 2], [200, 100])} if number < 2 else {}
+        write(tmp_path / f"d{number}" / "rows.csv", **columns, **({"gyro": [""] * 300} if number == 5 else {}))
+    write(tmp_path / "d6" / "rows.csv", acc=signal(300))
+    advice = fedge.init(tmp_path, holdout=[])
+    assert (advice.job.data.channels, advice.job.data.optional) == (("acc", "gyro"), ("gyro",))
+    assert "d3: has no column gyro, and takes part without" in advice.problems
+    assert "d4: has gyros where others have gyro; rename it, if they are the same" in advice.problems
+    assert "# unlabelled = true" in advice.text
 
 
 def test_the_only_holder_of_a_class_is_not_held_out(tmp_path):

@@ -65,7 +65,7 @@ def test_the_exported_file_takes_nan_for_an_absent_channel(run, int8):
 
 
 def hooks_of(module, **data):
-    job = settled(toys.job(data={"channels": AXES} | data, training={"method": "default+blackout"}))
+    job = settled(toys.job(data={"channels": AXES} | data))
     [settings] = (settings for method, settings in methods_of(job) if method.device is module.device)
     return module.device(network := Network(job, None), job, settings), network.tensors()
 

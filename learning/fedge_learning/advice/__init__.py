@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedge_core.description import FEWEST, Description
-from fedge_core.errors import DataError, JobError, listed, printable
-from fedge_core.job import Job
+from fedge_core.errors import DataError, JobError, listed, printable, resembling
+from fedge_core.job import Data, Job
 from fedge_core.job_file import parse_job
 from fedge_core.tasks import TASKS, TaskName
 from fedge_learning.advice import annotated, anomalies, columns, holdout, recipe, samples, target
@@ -76,9 +76,11 @@ def advise(
     everyone = _usable(sheet, devices)
     domain_of = {device: (domains or {}).get(device, device) for device in devices}
     first = annotated.target(everyone) if placed else _target(everyone, wishes)
+    unlabelled = bool(first.column and first.column.missing > 0.5)
     for device in everyone.devices:
         if not first.is_on(device):
             sheet.flag(device, f"has fewer than {FEWEST} labelled samples, so it cannot take part")
+            unlabelled = True
     if not (labelled := {device: found for device, found in everyone.devices.items() if first.is_on(device)}):
         raise DataError(f"no device has {FEWEST} labelled samples, which is the fewest that one can train on")
     everyone = Pool(labelled)
@@ -97,6 +99,8 @@ def advise(
             anomalies.write(sheet, pool, goal, layout, wishes.normal, asked=bool(wishes.task))
         else:
             target.write(sheet, pool, goal)
+    if unlabelled and goal.counts and layout.kind in ("timeseries", "images"):
+        sheet.offer("data", "unlabelled", True, "Samples and devices with no labels can train too, at more work:")
             recipe.write(sheet, pool, goal, layout)
     if held:
         why = "These never train, and show how the model does on sites that it has not seen."
@@ -115,11 +119,23 @@ def advise(
     except JobError as error:
         raise DataError(f"no job fits this data: {error}") from None
     for device, found in everyone.devices.items() if pool.format == "text" else ():
-        own = {fold(column.name) for column in found.columns} | ({fold(job.data.label)} if first.watched else set())
-        if lacking := [column for column in job.data.used_columns if fold(column) not in own]:
-            sheet.flag(device, f"has no column {listed(lacking)}, so it cannot take part")
+        _flag_lacking(sheet, job.data, device, found)
     topics = {topic: printable(sheet.found[topic]) for topic in TOPICS if topic in sheet.found}
     return Advice(job, text, topics, dict(devices), tuple(map(printable, sheet.all_problems())))
+
+
+def _flag_lacking(sheet: Sheet, data: Data, device: str, found: Description) -> None:
+    own = {fold(column.name) for column in found.columns}
+    lacking = [column for column in data.used_columns if fold(column) not in own]
+    for column in lacking:
+        if like := resembling(fold(column), own):
+            sheet.flag(device, f"has {like} where others have {column}; rename it, if they are the same")
+            lacking = [*filter(column.__ne__, lacking)]
+    if needed := [column for column in lacking if column not in data.optional]:
+        unless = " unless data.optional lists that" * (set(needed) <= set(data.features))
+        sheet.flag(device, f"has no column {listed(needed)}, so it cannot take part{unless}")
+    elif lacking:
+        sheet.flag(device, f"has no column {listed(lacking)}, and takes part without")
 
 
 def values_needed(devices: Mapping[str, Description], wishes: Wishes) -> tuple[str, ...]:
