@@ -99,8 +99,8 @@ def advise(
             anomalies.write(sheet, pool, goal, layout, wishes.normal, asked=bool(wishes.task))
         else:
             target.write(sheet, pool, goal)
-    if unlabelled and goal.counts and layout.kind in ("timeseries", "images"):
-        sheet.offer("data", "unlabelled", True, "Samples and devices with no labels can train too, at more work:")
+            if unlabelled and goal.counts and layout.kind in ("timeseries", "images"):
+                sheet.offer("data", "unlabelled", True, "Samples and devices with no labels can train too:")
             recipe.write(sheet, pool, goal, layout)
     if held:
         why = "These never train, and show how the model does on sites that it has not seen."
