@@ -1,6 +1,5 @@
 """How long a token works. Only the coordinator's clock counts, and not while it is plainly unset."""
 
-import re
 from time import time
 
 from msgspec.structs import replace
@@ -8,18 +7,18 @@ from msgspec.structs import replace
 from fedge_coordinator.records import Device
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError
+from fedge_core.job.continual import seconds_of
 from fedge_core.requests import CLOCK_SET
 
 LIFE = "7d"
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def seconds_in(life: str) -> int | None:
-    if (text := life.strip().lower()) == "never":
+    if life.strip().lower() == "never":
         return None
-    if not (match := re.fullmatch(r"0*([1-9][0-9]{0,8}) ?([smhd])", text)):
+    if not (seconds := seconds_of(life)):
         raise FedgeError(f'a token cannot expire in {life!r}; write a time such as 30m, 12h or 90d, or "never"')
-    return int(match[1]) * UNITS[match[2]]
+    return seconds
 
 
 def ends(seconds: int | None) -> int | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedge_coordinator import new_classes
 from fedge_coordinator.lineage import stored_model
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.parts import parts_of
@@ -17,6 +18,11 @@ from fedge_core.plan import Backbone, unpack_program
 from fedge_learning.methods import METHODS
 from fedge_learning.network import MODEL, Network
 from fedge_learning.weights import matching
+
+
+def job_of(folder: Path, number: int) -> Job:
+    with Store(folder) as store:
+        return store.run(number).state.job
 
 
 def from_run(
@@ -45,7 +51,14 @@ def from_run(
     model = stored_model(state, program, blobs)
     weights = {name.removeprefix(MODEL): torch.tensor(value) for name, value in model.items() if name.startswith(MODEL)}
     inputs, notes = network.front.tensors(), []
-    if change := _other_outputs(state.job.data, job.data):
+    old, change = state.job.data, _other_outputs(state.job.data, job.data)
+    if change and old.task == job.data.task and (rows := new_classes.rearranged(network, weights, old, job.data)):
+        weights |= rows
+        if classes := new_classes.change_in(old, job.data):
+            notes.append(
+                f"model.weights: run {number} had other classes, and those that stay keep their weights; {classes}"
+            )
+    elif change:
         if network.head is None:
             raise JobError(f"model.weights: run {number} had {change}")
         notes.append(f"model.weights: run {number} had {change.partition(',')[0]}, so its last layer is not used")

@@ -9,7 +9,7 @@ from fedge_coordinator.pace import Link, Speed
 from fedge_core.account import Account
 from fedge_core.job import Job
 from fedge_core.plan import Calibrating, PlanName, Split
-from fedge_core.requests import Describe, Finding, Label
+from fedge_core.requests import Asks, Finding
 
 State = Literal["waiting", "running", "done", "failed"]
 PhaseKind = Literal["survey", "score", "train", Calibrating]
@@ -30,7 +30,7 @@ class Posted(Struct, frozen=True):
 
     number: int
     device: str
-    asks: Label | Describe
+    asks: Asks
     finding: Finding | None = None  # once it has replied
 
 
@@ -227,7 +227,9 @@ class RunState(Struct, kw_only=True):
     normalizes: bool
     notes: tuple[str, ...] = ()
     taught: set[str] = field(default_factory=set)  # devices and domains whose data shaped the model, in any run
+    known: set[str] = field(default_factory=set)  # the classes that it has had samples of, in any run
     earlier: tuple[Stint, ...] = ()  # the runs that its starting model came from, oldest first
+    cycle: int = 0  # of a standing job: those before this one
     series: int  # random: a restored backup can give a number to a second run, but not this
     state: State = "waiting"
     detail: str = ""

@@ -58,7 +58,7 @@ def take_turns(state: RunState, names: Sequence[str]) -> None:
 def _lot(state: RunState, name: str) -> bytes:
     if state.job.privacy.per_device:
         return secrets.token_bytes(32)
-    return sha256(f"{state.job.seed}/{state.phase.round}/{name}".encode()).digest()
+    return sha256(f"{state.job.seed + state.cycle}/{state.phase.round}/{name}".encode()).digest()
 
 
 def _turn(state: RunState, member: Member) -> int:

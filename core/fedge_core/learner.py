@@ -47,6 +47,7 @@ class Proposal:
     afresh: Mapping[str, Adaptive] = field(default_factory=dict)
     forget: bool = False  # every device starts its next update with its kept tensors as at the start of the run
     again: bool = False  # a survey needs another pass
+    classes: frozenset[str] | None = None  # of which a survey has found samples, if it can tell
 
 
 class Learner(Protocol):

@@ -12,7 +12,7 @@ from fedge_core.account import Account, Budget
 from fedge_core.masking import Masking
 from fedge_core.plan import EngineName, PlanName, Split
 from fedge_core.release import Aim, Fitted, Report, Site
-from fedge_core.requests import Describe, Finding, Label, Time
+from fedge_core.requests import Asks, Finding, Time
 from fedge_core.serving import Serving
 
 HEARTBEAT = 30  # seconds between an idle device's hellos, unless the fleet is large
@@ -186,7 +186,7 @@ class Request(Message, frozen=True, tag=12):
     boot: Number
     stamp: Number
     time: Time
-    asks: Label | Describe | None  # or only that it date its samples by `time`
+    asks: Asks | None  # or only that it date its samples by `time`
 
 
 class Reply(Message, frozen=True, tag=13):

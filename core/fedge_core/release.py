@@ -75,6 +75,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     validation: Annotated[float, Meta(ge=0, le=1)]  # the share of a board's samples that the run did not train on
     spread: Amount  # of a regression's target
     reference: Reference
+    continues: bool = False  # its run kept to the boards' lasting split, in place of `validation`
     kit: KitLabel | None = None
 
     @property

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from fedge_core.job import Data
+
 MAX_SPANS, MAX_LABEL = 100, 100  # in one request; characters
 MAX_DESCRIPTION, MAX_EXPANDED = 60_000, 4 << 20  # bytes: it goes in one frame
 CLOCK_SET = 1_735_689_600  # the start of 2025: a clock that shows an earlier time has not been set
@@ -26,6 +28,15 @@ class Describe(Struct, frozen=True, array_like=True, tag=1):
     shown: tuple[str, ...] = ()  # the columns whose common values are wanted: the label, and categories
 
 
+class CountNew(Struct, frozen=True, array_like=True, tag=2):
+    """The samples that no cycle of a standing job has met."""
+
+    data: Data
+
+
+Asks = Label | Describe | CountNew
+
+
 class Coverage(Struct, frozen=True, array_like=True):
     samples: Annotated[int, Meta(ge=0)]  # that the span covers
     unreliable: bool  # the span covers, or may have missed, samples that were dated by a clock that nothing kept right
@@ -36,3 +47,4 @@ class Finding(Struct, frozen=True, array_like=True):
     coverage: Annotated[tuple[Coverage, ...], Meta(max_length=MAX_SPANS)] = ()  # of each span
     skew: Annotated[float, Meta(ge=-1e11, le=1e11)] = 0.0  # seconds that a clock which claims to be right is ahead
     description: Annotated[bytes, Meta(max_length=MAX_DESCRIPTION)] = b""  # its public form, compressed
+    new_samples: Annotated[int, Meta(ge=0, le=10**9)] = 0  # rounded down to tens

@@ -19,11 +19,11 @@ from fedge_agent.work import WorkerSettings, cap_memory
 from fedge_core.errors import DataError
 from fedge_core.messages import MAX_TEXT, Request
 from fedge_core.packing import compress
-from fedge_core.requests import CLOCK_SET, MAX_DESCRIPTION, Describe, Finding, Label
+from fedge_core.requests import CLOCK_SET, MAX_DESCRIPTION, Asks, CountNew, Describe, Finding
 
 
 class Order(Struct, frozen=True):
-    asks: Label | Describe | None
+    asks: Asks | None
     clock: Clock | None  # by the coordinator's time
 
 
@@ -59,6 +59,10 @@ def find(order: Order, origin: str, folder: Path) -> Finding:
         if len(packed) > MAX_DESCRIPTION:
             raise DataError("its data has too many columns to describe; run `fedge init` on a sample of it")
         return Finding(description=packed)
+    if isinstance(order.asks, CountNew):
+        from fedge_agent.continual.counting import new_samples
+
+        return Finding(new_samples=new_samples(origin, folder, order.asks.data))
     if not is_live(origin):
         raise DataError("it reads files, which hold their own labels; only a sensor's or a camera's can be set")
     own, given = Clock.read(), order.clock

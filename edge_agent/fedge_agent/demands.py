@@ -16,7 +16,7 @@ from fedge_agent.state import IDENTITY, StateFolder
 from fedge_agent.updater import Examine, Step
 from fedge_core.errors import FedgeError
 from fedge_core.messages import Condition, Request
-from fedge_core.requests import Describe, Finding
+from fedge_core.requests import CountNew, Describe, Finding
 
 
 def chosen(folder: Path, options: Mapping[str, Any]) -> Settings:
@@ -53,6 +53,8 @@ def screened(condition: Condition, settings: Settings) -> Condition:
 def objection(request: Request, settings: Settings) -> Finding | None:
     if settings.discreet and isinstance(request.asks, Describe):
         return Finding("its owner lets no description of its data leave it; run `fedge init` on the board")
+    if settings.discreet and isinstance(request.asks, CountNew):
+        return Finding("its owner lets no count of its samples leave it")
     if settings.epsilon and request.asks:
         return Finding("its owner's --epsilon keeps secret when it has recorded; use `fedge record` on the board")
     return None

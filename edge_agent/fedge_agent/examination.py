@@ -15,6 +15,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_agent import fitting, overtime, scoring, worker
+from fedge_agent.continual.source import Keeper, Untrained
 from fedge_agent.data.files import fingerprint
 from fedge_agent.data.own import Reader
 from fedge_agent.origins import Source, is_live, source_of
@@ -137,7 +138,8 @@ def main() -> None:
     cap_memory(settings.memory)
     overtime.enforce(settings.threads)
     (folder / SCRATCH).mkdir(mode=0o700, exist_ok=True)
-    source = source_of(settings.data, folder if (live := is_live(settings.data)) else folder / SCRATCH)
+    source: Source = source_of(settings.data, folder if (live := is_live(settings.data)) else folder / SCRATCH)
+    source = Untrained(Keeper(source, folder)) if exam.held.manifest.continues else source
     # A reader of the owner's may print.
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)

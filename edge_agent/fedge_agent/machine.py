@@ -55,7 +55,7 @@ from fedge_core.messages import (
 )
 from fedge_core.packing import PACKAGING
 from fedge_core.release import Site
-from fedge_core.requests import Describe, Finding
+from fedge_core.requests import CountNew, Describe, Finding
 from fedge_core.sessions import REPEAT, DeviceSession, Unproven
 from fedge_core.transfer import Intake
 
@@ -186,7 +186,7 @@ class Agent:
                     self._ahead = Ahead(model, (*earlier, *arrival.attached))
             case Request(boot=self._boot, stamp=stamp) as request if stamp > self._quoted and not self._attending:
                 trip = now - stamp / 1000
-                if isinstance(request.asks, Describe) and self._discreet:
+                if isinstance(request.asks, Describe | CountNew) and self._discreet:
                     self._quoted = stamp
                     return self.attended(request, Finding(discretion.UNDESCRIBED), now)
                 if trip < LONGEST_TRIP or request.asks:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from fedge_agent import demands, origins, releases
+from fedge_agent import continual, demands, origins, releases
 from fedge_agent.clerk import Attended, attend
 from fedge_agent.examiner import Examiner
 from fedge_agent.hardware import Hardware
@@ -92,6 +92,7 @@ def run_agent(
         demands.adopt(state, settings)
         if not settings.share_samples:
             state.forget_shared_samples()
+        continual.keep_within(folder, settings.remember)
         name, fleet = identity.token.device, identity.token.coordinator
 
         hardware = Hardware()
@@ -107,6 +108,8 @@ def run_agent(
         log.info("limits: %s", limits.summary())
         if settings.share_samples:
             log.info("data of single samples may leave this board; --share-samples off ends that")
+        if settings.remember:
+            log.info("copies of some samples outlast their recordings; --remember off deletes them")
         if ledger and not ledger.left():
             log.info("today's bytes are spent, so %s connects tomorrow", name)
 
@@ -325,4 +328,5 @@ def _worker_settings(
         device=settings.device,
         nice=settings.nice,
         share_samples=settings.share_samples,
+        remember=settings.remember or 0,
     )

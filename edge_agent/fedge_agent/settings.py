@@ -37,6 +37,7 @@ _EXPECTED = {
     "max_temperature": "whole degrees Celsius from 30 to 120, or off",
     "min_battery": "a whole percentage from 0 to 100, or off",
     "daily_bytes": "a size of 100kB or more, such as 50MB, or off",
+    "remember": "a size from 10kB to 1GB, such as 4MB, or off",
     "share_samples": "on or off",
     "require_secure_aggregation": "on or off",
     "epsilon": "a number from 0.01 to 1000, or off",
@@ -61,6 +62,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     max_temperature: Annotated[int, Meta(ge=30, le=120)] | None = SAFE_TEMPERATURE
     min_battery: Annotated[int, Meta(ge=0, le=100)] | None = 20
     daily_bytes: Annotated[int, Meta(ge=100_000, le=2**60)] | None = None
+    remember: Annotated[int, Meta(ge=10_000, le=2**30)] | None = None  # bytes of samples that outlast their recordings
     share_samples: bool = False  # consent to uploads that belong to single samples
     require_secure_aggregation: bool = False
     epsilon: Annotated[float, Meta(ge=0.01, le=1000)] | None = None  # for the board's life; the next four go with it
@@ -138,7 +140,7 @@ def _meant(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     size = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(i?)b?", value.lower())
-    if size and name == "daily_bytes":
+    if size and name in ("daily_bytes", "remember"):
         return round(float(size[1]) * (1024 if size[3] else 1000) ** _PREFIXES[size[2]])
     if size and size[2] and name == "memory_mib":  # which is always sold, and meant, in powers of two
         return round(float(size[1]) * 1024 ** _PREFIXES[size[2]]) >> 20

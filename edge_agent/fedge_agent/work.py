@@ -64,6 +64,7 @@ class WorkerSettings(Struct, frozen=True):
     device: str = "cpu"
     nice: int = 0
     share_samples: bool = False
+    remember: int = 0  # bytes
 
 
 def cap_memory(memory: int) -> None:

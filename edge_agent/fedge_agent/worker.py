@@ -16,6 +16,7 @@ from threading import Thread
 from msgspec import json, msgpack
 
 from fedge_agent import overtime
+from fedge_agent.continual.source import Keeper
 from fedge_agent.origins import source_of
 from fedge_agent.runner import Runner
 from fedge_agent.shelf import Shelf
@@ -57,7 +58,7 @@ def serve(engine: Engine, given: WorkerSettings) -> None:
     Thread(target=listen, daemon=True).start()
     runner = Runner(engine, consent=given.share_samples, threads=given.threads)
     shelf = Shelf(Path(given.shelf), durable=True)
-    source = source_of(given.data, Path(given.folder))
+    source = Keeper(source_of(given.data, Path(given.folder)), Path(given.folder), given.remember)
     give_way(given.nice)
     connection.send_bytes(b"ready")
     cap_memory(given.memory)

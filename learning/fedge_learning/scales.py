@@ -44,7 +44,8 @@ def server(job: Job, tally: Tally, normalizes: bool) -> Proposal:
     notes = _notes(job, totals)
     if absurd := [device for device in unbelievable(tally.each) if not remarks.get(device)]:
         notes.append(f"the sums that {listed(absurd)} sent for normalization cannot be right, and are left out")
-    return Proposal(values=values, notes=tuple(notes), remarks=remarks)
+    met = frozenset(name for name, count in zip(data.class_names, totals[SAMPLES], strict=False) if count)
+    return Proposal(values=values, notes=tuple(notes), remarks=remarks, classes=met)
 
 
 def for_target(job: Job, model: Tensors, mean: Array, std: Array) -> Tensors:

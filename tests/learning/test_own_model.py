@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import toys
 from fedge import FedgeError, Fleet
+from fedge_coordinator.preparation import prepare
 from fedge_core.job import Wire
 from fedge_learning.models import build
 from fedge_learning.source import Source
@@ -164,8 +165,9 @@ def test_an_earlier_run_cannot_smuggle_in_a_held_out_domain_or_another_meaning(t
         toys.run(tmp_path, waves, toys.job(model=onward, **regrouped))
     with pytest.raises(FedgeError, match="other channels, or another order"):
         toys.run(tmp_path, waves, toys.job(model=onward, data={"channels": ["b", "a"]}))
-    reordered = toys.run(tmp_path, waves, toys.job(model=onward, data={"classes": toys.CLASSES[::-1]}))
-    assert "its last layer is not used" in reordered.notes[0]
+    others = {"classes": ["low", "high"], "label_values": {"low": ["calm"], "high": ["wild"]}}
+    state, _ = prepare(toys.job(model=onward, data=others), (tmp_path, 1), tmp_path / "graphs")
+    assert "its last layer is not used" in state.notes[0]
 
 
 def test_both_engines_agree_where_torchs_own_batch_norm_gradient_is_wrong(own, tmp_path, waves):

@@ -28,6 +28,7 @@ from fedge_agent.settings import SAFE_TEMPERATURE
 @option("--max-temperature", metavar="CELSIUS|off", help=f"Pause when this hot [default: {SAFE_TEMPERATURE}].")
 @option("--min-battery", metavar="PERCENT|off", help="Rest when a draining battery is below this [default: 20].")
 @option("--daily-bytes", metavar="SIZE|off", help="Traffic a day, both ways together, such as 50MB.")
+@option("--remember", metavar="SIZE|off", help="Keep some samples to replay, even after their data is deleted.")
 @option(
     "--share-samples",
     metavar="on|off",

@@ -52,6 +52,7 @@ class Simulation(Traits, frozen=True, kw_only=True):
     samples: Annotated[int, Meta(ge=10, le=MAX_DEALT)] | None = None
     alpha: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     shards: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    remember: Annotated[int, Meta(ge=0, le=2**30)] = 4_000_000  # bytes, as the agent's --remember
     labels: Share = 1.0
 
     def __post_init__(self) -> None:

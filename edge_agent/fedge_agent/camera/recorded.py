@@ -53,6 +53,9 @@ class Frames:
     def __getitem__(self, positions: Integers) -> NDArray[np.uint8]:
         return np.array([self._frame(at) for at in positions.tolist()], np.uint8).reshape(-1, *self.shape[1:])
 
+    def placed(self, positions: Integers) -> tuple[Integers, int]:
+        return positions, 0
+
 
 class RecordedFrames(StoreSource):
     def dataset(self, spec: Data, validation: float) -> Dataset:

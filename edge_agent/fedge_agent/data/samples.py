@@ -53,6 +53,10 @@ class Samples:
         indices = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         return Samples(self.parts, self.positions[indices], self.labels[indices], self.annotations)
 
+    def places(self) -> tuple[Integers, int] | None:
+        """If they lie in a store: each one's place there, and by how much that can shift while it stays one sample."""
+        return None
+
     def chunks(self) -> Iterator[tuple[Integers, Targets]]:
         """The positions and labels, some at a time."""
         for start in range(0, len(self), CHUNK):
@@ -68,6 +72,7 @@ class Dataset:
     all: Samples
     notes: tuple[str, ...]
     cache: Path | None = None  # a folder for what is worked out from the samples
+    practice: Integers | None = None  # the indices in `train` that make an epoch, if not each once
 
 
 def joined(each: Sequence[Samples]) -> Samples:

@@ -107,6 +107,9 @@ class Windows:
         runs, rows = self._located(positions)
         return self._in_store(runs, (rows + self._window - 1) * self._steps[runs], -1)
 
+    def placed(self, positions: Integers) -> tuple[Integers, int]:
+        return self.last_samples(positions), int(self._stride * self._steps.min()) // 2
+
     def extent(self, positions: Integers) -> tuple[Integers, Integers]:
         """The positions in the store that each window's page is made from."""
         runs, rows = self._located(positions)

@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS contents (first INTEGER PRIMARY KEY, count, crc, data
 CREATE TABLE IF NOT EXISTS spans (first INTEGER PRIMARY KEY, stop, stream, label);
 CREATE INDEX IF NOT EXISTS by_time ON blocks (era, ended);
 CREATE INDEX IF NOT EXISTS by_worth ON blocks (kept, first);
+CREATE TABLE IF NOT EXISTS birth AS SELECT random() & 65535 AS mark;
 INSERT INTO totals SELECT 0, 0, 0, 0 WHERE NOT EXISTS (SELECT * FROM totals);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -93,6 +94,11 @@ class Store:
     def end(self) -> int:
         """The position after the newest sample."""
         return int(self._one("SELECT next FROM totals"))
+
+    @property
+    def origin(self) -> int:
+        """Added to its positions, it tells them from those of a store that it has replaced."""
+        return int(self._one("SELECT mark FROM birth")) << 44
 
     def append(self, blocks: Sequence[Block], limit: int, clock: Clock) -> None:
         """One commit. Beyond `limit` bytes the oldest blocks go, those with no labelled sample first."""

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 from msgspec import msgpack
 from numpy.typing import NDArray
 
-from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
+from fedge_agent.data.samples import Dataset, Flags, Floats, Integers, Samples
 from fedge_agent.data.sources import Source
 from fedge_agent.data.unlabelled import has_label
 from fedge_agent.data.windows import stride_of
@@ -90,6 +90,11 @@ def _latest(newest_first: Iterable[Span], room: int) -> Iterator[Span]:
         room -= stop - first
 
 
+class Placed(Protocol):
+    def placed(self, positions: Integers) -> tuple[Integers, int]:
+        """As `Samples.places`."""
+
+
 class StoredSamples(Samples):
     """Where a sample has gone since the round began, another of these with its label stands in for it.
 
@@ -108,6 +113,13 @@ class StoredSamples(Samples):
                 return super().take(indices if self._stand_ins is None else self._stand_ins[indices])
             except Missing:
                 self._find_stand_ins()
+
+    def where(self, chosen: Flags | Integers) -> "StoredSamples":
+        return StoredSamples(super().where(chosen), self._store, self._extent)
+
+    def places(self) -> tuple[Integers, int]:
+        positions, reach = cast(Placed, self.parts[0]).placed(self.positions[:])
+        return positions + self._store.origin, reach
 
     def _find_stand_ins(self) -> None:
         there = _within(*self._extent(self.positions[:]), (run[:2] for run in self._store.runs()))
