@@ -114,6 +114,9 @@ def _input(session: Session, data: Data) -> list[str]:
 
 def _output(session: Session, data: Data) -> list[str]:
     lines = [*USAGE[data.task].outputs(data)]
+    for more in session.get_outputs()[len(TASKS[data.task].answers) :]:
+        if more.name != NOVELTY:
+            lines += ["", f"{span(more.name)}, `[{', '.join(map(str, more.shape))}]`: from the job's own task."]
     if NOVELTY in (output.name for output in session.get_outputs()):
         lines += ["", "`novelty`, `[batch]`: above 1 for a sample that is unlike the training data."]
     return lines

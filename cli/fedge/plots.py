@@ -16,8 +16,8 @@ from fedge import display
 from fedge.standings import heading, is_share, score
 from fedge_coordinator.comparison import sheet
 from fedge_coordinator.comparison.records import BASELINES, Comparison
+from fedge_core import tasks
 from fedge_core.disk import write_atomically
-from fedge_core.tasks import METRICS
 
 METHOD, BASELINE, WORST = "#1f6fb2", "#808080", "#c8402f"
 MOST_MATRICES, MOST_NAMED, MOST_WRITTEN = 6, 40, 12  # the last two are classes
@@ -51,7 +51,7 @@ def _standings(found: Comparison) -> Figure:
     names = [name + f"\n({each.failed} failed)" * bool(each.failed) for name, each in standings.items()]
     scores.set_yticks(range(len(names)), names)
     scores.set_ylim(len(names) - 0.5, -0.7)
-    scores.set_xlabel(f"{METRICS[metric].title} on unseen domains{unit}")
+    scores.set_xlabel(f"{tasks.metric(metric).title} on unseen domains{unit}")
     gaps.axvline(0, color="black", linewidth=0.8)
     gaps.set_xlabel(f"difference from {found.reference}, with its 95% interval")
     methods = {place: each for place, (name, each) in enumerate(standings.items()) if name not in BASELINES}

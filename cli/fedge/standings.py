@@ -7,18 +7,18 @@ from pathlib import Path
 from fedge import display, scores
 from fedge_coordinator.comparison import sheet
 from fedge_coordinator.comparison.records import ALONE, BASELINES, Comparison, Row, Standing, describe, error
+from fedge_core import tasks
 from fedge_core.errors import listed, printable
-from fedge_core.tasks import METRICS
 
 MOST_DOMAINS, MOST_CLASSES, MOST_MISTAKES, MOST_COLUMNS = 30, 12, 8, 8
 
 
 def is_share(metric: str) -> bool:
-    return METRICS[metric].share
+    return tasks.metric(metric).share
 
 
 def score(metric: str, value: float) -> str:
-    return METRICS[metric].shown(value, 1)
+    return tasks.metric(metric).shown(value, 1)
 
 
 def gap(metric: str, value: float, sign: str = "") -> str:
@@ -70,8 +70,8 @@ def _summary(found: Comparison) -> list[str]:
         ]
 
     header = (
-        *("method", METRICS[metric].title, "sd domains", "sd seeds", "worst domain"),
-        *(METRICS[other].title for other in others if other != metric),
+        *("method", tasks.metric(metric).title, "sd domains", "sd seeds", "worst domain"),
+        *(tasks.metric(other).title for other in others if other != metric),
         *("traffic", "fleet time", "time here", "failed"),
     )
     rows = [own(*item) for item in found.standings.items()]
@@ -98,7 +98,8 @@ def _verdicts(found: Comparison) -> Iterator[str]:
                 )
             )
     if rows:
-        header = f"against {found.reference}", METRICS[metric].title, "95% interval", "error", "domains won", "verdict"
+        title = tasks.metric(metric).title
+        header = f"against {found.reference}", title, "95% interval", "error", "domains won", "verdict"
         yield from display.table(header, rows)
 
 

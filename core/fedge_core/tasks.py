@@ -91,6 +91,15 @@ TASKS: dict[TaskName, Kind] = {
 }
 
 
+def metric(name: str) -> Metric:
+    """Any other than ours is the user's own, whose name tells which way is better."""
+    return METRICS.get(name) or Metric(name, name.endswith("_score"))
+
+
+def is_own(name: str) -> bool:
+    return name not in (*METRICS, *(kind.baseline for kind in TASKS.values()), "loss", "r2")
+
+
 def scored_as(scores: Mapping[str, float]) -> Kind | None:
     """The task whose headline is among them."""
     return next((kind for kind in TASKS.values() if kind.headline in scores), None)

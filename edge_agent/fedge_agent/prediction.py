@@ -1,7 +1,7 @@
 """What a model says of one sample."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -35,6 +35,7 @@ class Prediction(Struct, omit_defaults=True, gc=False):
     shares: dict[str, float] | None = None  # of the image, by class
     mask: bytes | None = None  # a PNG at the model's size, whose values are positions in the classes
     mask_file: Path | None = None  # the same at the image's own size, if `predict` was asked to write it
+    outputs: dict[str, Any] | None = None  # those that the user's own task adds
     unknown: bool | None = None  # None if the model cannot tell
     novelty: float | None = None  # above 1 it is unknown; so it is, with no novelty, if its outputs are not numbers
     time: float | None = None  # from a live source: the Unix time at which its last sample had arrived

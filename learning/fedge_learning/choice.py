@@ -14,7 +14,7 @@ from fedge_learning.method import Method
 from fedge_learning.methods import METHODS
 from fedge_learning.own_method import loaded
 from fedge_learning.private_recipe import model_for
-from fedge_learning.recipe import Recipe, recipe_for
+from fedge_learning.recipe import ANY_LOSS, Recipe, recipe_for
 
 DEFAULT = "default"
 TEXTBOOK = {"lr": 0.1, "momentum": 0.0, "server_lr": 1.0, "server_momentum": 0.0, "lr_decay": "none"}
@@ -44,6 +44,8 @@ def settled(job: Job) -> Job:
     for method in methods:
         if method.obstacle and (reason := method.obstacle(job)):
             raise JobError(f'training.method "{method.name}" {reason}')
+        if job.model.task and method.name in METHODS and method.name not in ANY_LOSS:
+            raise JobError(f'training.method "{method.name}" relies on the built-in loss, which model.task changes')
         if job.aggregation.robust and not method.steps:
             raise JobError(f'training.method "{method.name}" sends sums, on which aggregation.rule cannot vote')
     return job

@@ -16,7 +16,7 @@ from fedge_learning.front import INPUT, front_of
 from fedge_learning.models import build
 from fedge_learning.seeding import seeded
 from fedge_learning.source import Source, blamed_on_model
-from fedge_learning.tasks import task_of
+from fedge_learning.tasks import own, task_of
 
 Named = Mapping[str, Tensor]
 Function = Callable[[Named], dict[str, Tensor]]
@@ -27,7 +27,7 @@ MODEL = "model/"
 class Network:
     def __init__(self, job: Job, source: Source | None) -> None:
         self.shape = job.data.sample_shape
-        self.front, self.task = front_of(job), task_of(job.data)
+        self.front, self.task = front_of(job), own.changed(task_of(job.data), job, source)
         self.paired = job.data.unlabelled  # a step's labelled batch may be masked out
         self.statistics: list[str] = []
         name = job.model.settled(job.data).name.rpartition(":")[2]

@@ -10,6 +10,11 @@ from fedge_learning.methods.randomize import kind_of
 from fedge_learning.private_recipe import steps_for
 
 STEPS = {"lr": 0.1, "server_momentum": 0.6, "lr_decay": "cosine", "clip": 5.0}
+# These never read the model's outputs.
+ANY_LOSS = (
+    *("fedavg", "fedavgm", "fedadam", "fedyogi", "fedprox", "scaffold", "feddyn", "equal", "swa", "fedsam", "ga"),
+    *("randomize", "blackout", "mixstyle", "moon", "ccst", "feddg", "fedfa", "bin", "fedbn", "fedper", "finetune"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Recipe:
 
 def recipe_for(job: Job) -> Recipe:
     recipe = _usual(job)
+    if job.model.task and not job.data.watches:  # nothing may be added to its loss
+        recipe = replace(recipe, methods=tuple(name for name in recipe.methods if name in ANY_LOSS) or ("fedavgm",))
     return replace(recipe, methods=(*recipe.methods, "blackout")) if job.data.optional else recipe
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct, field, json
 
 from fedge_coordinator.records import Confusion
+from fedge_core import tasks
 from fedge_core.job import Job
-from fedge_core.tasks import METRICS
 
 ALONE, POOLED = BASELINES = "alone", "pooled"
 
@@ -133,7 +133,7 @@ Follower = Callable[[Progress], None]
 
 def error(metric: str, score: float) -> float:
     """Less is better, and none is perfect."""
-    return METRICS[metric].error(score)
+    return tasks.metric(metric).error(score)
 
 
 def describe(settings: Settings) -> str:

@@ -31,6 +31,7 @@ from fedge_core.disk import try_lock, write_atomically
 from fedge_core.errors import FedgeError, JobError, listed, nearest
 from fedge_core.job import Job
 from fedge_core.tasks import TASKS
+from fedge_learning.tasks import own as own_task
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _check(job: Job, design: Design) -> None:
             raise FedgeError(f"--{name.replace('_', '-')} must be from 1 to {most:,}, and not {value}")
     if job.seed + design.seeds > 2**63:
         raise JobError("seed is too large to count on from")
-    if design.metric not in (known := TASKS[job.data.task].metrics):
+    if design.metric not in (known := (*TASKS[job.data.task].metrics, *own_task.metrics_of(job))):
         raise FedgeError(f'--metric: {job.data.task} has no "{design.metric}"; {nearest(design.metric, known)}')
     if job.data.watches and not job.data.normal:
         raise JobError("with no labelled anomaly there is nothing to compare by; label some, and set data.normal")

@@ -23,7 +23,7 @@ def save(folder: Path, task: TaskName, metric: str, rows: Sequence[Row]) -> None
 
 def _as_text(rows: Sequence[Row], task: TaskName, metric: str) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row.settings))
-    metrics = (*TASKS[task].metrics, "loss")
+    metrics = dict.fromkeys((*TASKS[task].metrics, metric, "loss"))
     costs = "parameters", "bytes_up", "bytes_down", "seconds", "wall_seconds", "model_sha256"
     header = (
         *("trial", "method", "fold", "device", "seed", *keys, "chosen", "state", "reason"),

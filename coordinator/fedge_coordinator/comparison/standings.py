@@ -87,7 +87,7 @@ def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, 
         worst_domain=worst,
         metrics={
             name: float(np.mean(list(scores.values())))
-            for name in TASKS[task].metrics
+            for name in (*TASKS[task].metrics, metric)
             if (scores := _table(rows, name, seeds))
         },
         confusion=[(*cell, count) for cell, count in sorted(confusion.items())],

@@ -20,6 +20,7 @@ class Model(Section, frozen=True, kw_only=True):
     name: Text = "auto"
     args: dict[str, Any] = field(default_factory=dict)
     narrower: tuple[dict[str, Any], ...] = ()  # changes to `args` that give ever narrower models
+    task: Text | None = None  # a class in the model's file, with a loss, metrics or answers of its own
     weights: Text | None = None
     backbone: Text | None = None  # a Hugging Face model or a folder, whose features the model takes
     unfreeze: Whole = 0  # how many of its last blocks are trained
@@ -31,6 +32,8 @@ class Model(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.name.endswith(".py"):
             raise ValueError(f'model.name needs the class as well as the file, as in "{self.name}:Net"')
+        if self.task and ":" not in self.name:
+            raise ValueError('model.task is a class in the model\'s own file, so model.name must be "file.py:Class"')
         if self.unfreeze and not self.backbone:
             raise ValueError("model.unfreeze counts the last blocks of model.backbone, which is missing")
         if self.mel_frame.bit_count() > 1:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 from msgspec import DecodeError, json
+from msgspec.structs import replace
 
 from fedge_agent.data.samples import Integers
 from fedge_agent.prediction import Prediction
@@ -34,7 +35,8 @@ def predictions(
 ) -> list[Prediction]:
     """Outputs that are not numbers, as after an overflow, are never passed off as an answer."""
     task, sound = answers_for(spec), np.ones(len(rows), bool)
-    for name, shape in (task.shapes | ({NOVELTY: ()} if NOVELTY in outputs else {})).items():
+    given_shapes = {name: () if name == NOVELTY else values.shape[1:] for name, values in outputs.items()}
+    for name, shape in (given_shapes | task.shapes).items():
         if name not in outputs or outputs[name].shape != (len(rows), *shape):
             given = f"has the shape {list(outputs[name].shape)}" if name in outputs else "is missing"
             raise FedgeError(f'the model\'s output "{name}" {given}, which does not suit its description')
@@ -44,6 +46,9 @@ def predictions(
     usable = [each for each, well in zip(found, sound.tolist(), strict=True) if well]
     outputs = outputs if sound.all() else {name: values[sound] for name, values in outputs.items()}
     task.fill(usable, outputs)
+    if more := {name: values.tolist() for name, values in outputs.items() if name not in (*task.shapes, NOVELTY)}:
+        for each, *values in zip(usable, *more.values(), strict=True):
+            each.outputs = dict(zip(more, values, strict=True))
     if NOVELTY in outputs:
         for each, novelty in zip(usable, np.nan_to_num(outputs[NOVELTY], nan=1e9, posinf=1e9).tolist(), strict=True):
             each.novelty, each.unknown = novelty, novelty > 1
@@ -57,4 +62,5 @@ def given_out(spec: Data, found: Iterable[Prediction], unknown: Unknown) -> Iter
     task = answers_for(spec)
     if spec.alarms.only:
         found = (each for each in found if each.alarm in ("start", "end"))
-    return (task.withheld(each) if each.unknown and unknown == "answer" else each for each in found)
+    for each in found:
+        yield task.withheld(replace(each, outputs=None)) if each.unknown and unknown == "answer" else each
