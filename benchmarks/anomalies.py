@@ -191,6 +191,7 @@ def tally(flags: np.ndarray, settings: Alarms, events: list[tuple[int, float]], 
     for first, strength in events:
         during = (ends > first) & (ends - WINDOW < first + EVENT * RATE)
         healthy &= ~during
+        on &= ~np.roll(during, settings.end)  # its alarm lasts that much longer
         counts["events", strength] += 1
         if (hits := ends[during & starts]).size:
             counts["caught", strength] += 1
@@ -254,7 +255,7 @@ def main() -> None:
     parser.add_argument("--held", default="load3")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--hours", type=int, default=5, help="for which each machine is watched")
+    parser.add_argument("--hours", type=int, default=4, help="for which each machine is watched")
     parser.add_argument("--deviations", type=float, default=Alarms().deviations)
     args = parser.parse_args()
     torch.set_num_threads(1)
