@@ -5,6 +5,7 @@ is from Case Western Reserve University's Bearing Data Center. Runs go through t
 and each machine's own threshold through a board's examination of the release.
 """
 
+import logging
 import shutil
 import wave
 from collections import Counter, defaultdict
@@ -255,9 +256,10 @@ def main() -> None:
     parser.add_argument("--held", default="load3")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--hours", type=int, default=4, help="for which each machine is watched")
+    parser.add_argument("--hours", type=int, default=3, help="for which each machine is watched")
     parser.add_argument("--deviations", type=float, default=Alarms().deviations)
     args = parser.parse_args()
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     seeds, rows = range(args.first_seed, args.first_seed + args.seeds), []
     with TemporaryDirectory() as scratch:

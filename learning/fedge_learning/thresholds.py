@@ -1,12 +1,13 @@
 """The threshold on anomaly scores: the fleet's, or one board's own.
 
-Some of the data that passes for normal is not, so its highest scores say nothing. The threshold lies
-`data.alarms.deviations` above the median of the scores' logarithms, where a deviation is judged from the median and one
-high quantile, as if those logarithms were Gaussian.
+Some of the data that passes for normal is not, so its highest scores say nothing. The scores' logarithms are taken to
+have a Gaussian tail, and the threshold is where that would reach `data.alarms.deviations`: it is carried on from a high
+quantile, by the slope just below that.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import log
 from statistics import NormalDist
 
 import torch
@@ -26,7 +27,9 @@ SCORE = ANSWER + "score"
 TAIL = 0.05  # the least share of the scores that lies above the high quantile
 LEAST = 0.3  # a threshold; data that never varies has scores near zero, and a trifle should not be an anomaly
 MOST_OPTIMISM = 2.0  # the factor by which scores are taken to be higher on data that the model has not seen
-OWN_SPREAD = 0.5, 2.0  # bounds on a board's, times the fleet's
+LEAST_SPREAD = 0.04
+OWN_RANGE = 2.5  # a board's high quantile, times its median, at most
+OWN_SPREAD = 0.5, 1.5  # bounds on a board's, times the fleet's
 TIGHTEST = 0.7  # a board's threshold, times the fleet's, since it may not yet have met every way of running normally
 FARTHEST = 3.0  # a board's median score, beyond which it fits no threshold
 FAR = "most of its data is far from normal running: the machine may be faulty already, or its sensor unlike the others"
@@ -50,15 +53,20 @@ def counting(distances: Callable[[Named], Tensor]) -> Routine:
 def fitted(data: Data, trained: Tensor, fresh: Tensor, usual: Tensor | None = None) -> dict[str, Tensor]:
     """From the histograms of `counting`. `usual` is the fleet's spread, if these are one board's.
 
-    That bounds the board's own, so that a fault in under half of its data cannot pass for its normal range.
+    A board's is bounded, so that a long fault in under half of its data cannot pass for its normal range.
     """
-    share, median = 1 - max(data.contamination, TAIL), quantile(trained, 0.5)
-    spread = (quantile(trained, share) / median).log() / NormalDist().inv_cdf(share)
+    tail, normal = max(data.contamination, TAIL), NormalDist().inv_cdf
+    shares = 1 - tail, max(1 - 3 * tail, 0.5), 0.5
+    high, lower, median = (quantile(trained, share).log() for share in shares)
+    # Ways of running that score differently widen the whole, and say nothing of the highest one's tail.
+    near, whole = (high - lower) / (normal(shares[0]) - normal(shares[1])), (high - median) / normal(shares[0])
+    spread = near.minimum(whole).clamp(min=LEAST_SPREAD)
     if usual is not None:
+        high = high.minimum(median + log(OWN_RANGE))
         spread = spread.clamp(OWN_SPREAD[0] * usual, OWN_SPREAD[1] * usual)
     # By the lower quartiles, since one fault can fill much of the validation data. With none, this is 1.
     optimism = (quantile(fresh, 0.25) / quantile(trained, 0.25)).clamp(1, MOST_OPTIMISM)
-    threshold = (median * optimism * (data.alarms.deviations * spread).exp()).clamp(LEAST, HIGHEST)
+    threshold = (optimism * (high + (data.alarms.deviations - normal(shares[0])) * spread).exp()).clamp(LEAST, HIGHEST)
     return {THRESHOLD: threshold.reshape(1), SPREAD: spread.reshape(1)}
 
 

@@ -2,6 +2,7 @@
 
 import json
 from statistics import NormalDist
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from msgspec import msgpack
 import fedge
 import toys
 from fedge import Fleet, parse_job
+from fedge_agent import scoring
 from fedge_agent.data.folder import Files
 from fedge_agent.examination import examine
 from fedge_agent.releases import Held
 from fedge_agent.shelf import Shelf
+from fedge_agent.tasks import answers_for
 from fedge_agent.updater import Examine
 from fedge_coordinator import fitness
 from fedge_coordinator.exporting import with_kit
@@ -136,6 +139,33 @@ def test_a_board_that_is_faulty_already_does_not_take_that_for_normal(examined, 
     found, _, own = examined(tmp_path / "board", running(np.random.default_rng(1), 300) + np.array([0, 0, 2]))
     assert (own, found.own.fitted.note) == (None, thresholds.FAR)
     assert "not shown to be better than chance" in verdict.doubt(found.report.evidence, Bounds()).reason
+
+
+def test_a_release_that_takes_a_boards_present_fault_for_normal_is_worse(tmp_path):
+    class Release:
+        """Its score is a row's error code, over a threshold."""
+
+        spec, unseen, milliseconds = job().data, True, 0.0
+        manifest, task = SimpleNamespace(validation=0.0), answers_for(spec)
+
+        def __init__(self, threshold):
+            self.threshold = threshold
+
+        def __call__(self, x):
+            return {"score": x[:, 2:] / self.threshold}
+
+    def harm(new, old):
+        return verdict.harm(scoring.evidence(Release(new), Release(old), board), Bounds(), verdict.CANARY)
+
+    board = Files(write(tmp_path / "board", np.c_[np.zeros((200, 2)), [0.5] * 170 + [5] * 30]))
+    assert "85.0% against 100.0%" in harm(10, 1)
+    assert not harm(2, 1)
+    assert "15.0% against 100.0%" in harm(0.1, 1)
+
+
+def test_a_threshold_goes_by_the_tail_of_the_way_of_running_that_scores_highest():
+    one = np.exp([NormalDist(0, 0.05).inv_cdf((at + 0.5) / 300) for at in range(300)])
+    assert 3 * one.max() < threshold(np.r_[one, one, 3 * one]) < 4
 
 
 def test_auroc_from_histograms_is_that_of_the_scores_themselves():

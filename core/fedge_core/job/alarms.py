@@ -10,7 +10,7 @@ Inputs = Annotated[int, Meta(ge=1, le=100_000)]
 
 
 class Alarms(Section, frozen=True, kw_only=True):
-    deviations: Annotated[float, Meta(ge=1, le=20)] = 4.0  # of normal scores' logarithms, from their median
+    deviations: Annotated[float, Meta(ge=1, le=20)] = 4.0  # of normal scores' logarithms
     start: Inputs = 5  # anomalous inputs, among the latest `within`
     within: Inputs | None = None
     end: Inputs = 10  # normal inputs in a row
