@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fedge_agent.data.samples import Floats, Samples, Targets
 from fedge_agent.origins import Source
 from fedge_agent.prediction import Errors
-from fedge_agent.tasks import Outputs, answers_for
+from fedge_agent.tasks import Outputs, Presuming, answers_for
 from fedge_core.errors import DataError, FedgeError
 from fedge_core.job import Data
 from fedge_core.plan import MIN_SAMPLES
@@ -74,6 +74,9 @@ def evidence(new: Predictor, old: Predictor | None, source: Source) -> Evidence:
             raise
         raise NoEvidence(error.public) from None
     ours, *theirs = _marked(samples, both if paired else [new])
+    if theirs and isinstance(new.task, Presuming):
+        truths = new.task.presumed(ours.truths, theirs[0].answers)
+        ours, *theirs = (_Marks(each.spec, each.answers, truths, each.overlap) for each in (ours, *theirs))
     if rival and not paired:
         try:
             theirs = _marked(_fresh(source, rival.spec, both)[0], [rival])

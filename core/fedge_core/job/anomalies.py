@@ -15,6 +15,7 @@ def require(job: Job) -> None:
         "model.name": (model.name not in ("auto", DETECTOR), f'its model is "{DETECTOR}"'),
         "training.method": (job.training.method not in (None, "default", DETECTOR), f'its method is "{DETECTOR}"'),
         "model.unfreeze": (model.unfreeze, "it takes no training steps"),
+        "data.optional": (job.data.optional, "a channel that is missing looks like a fault"),
         "model.narrower": (model.narrower, "every device adds to the same sums"),
     }
     for key, (chosen, why) in refusals.items():

@@ -1,7 +1,7 @@
 """The table of tasks, as a board knows them: how an exported model's outputs are read, and how they are marked."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
@@ -53,6 +53,14 @@ class Answers(Protocol):
 
     def strata(self, truths: Targets) -> Targets | None:
         """Each sample's group, if groups should also count equally."""
+
+
+@runtime_checkable
+class Presuming(Protocol):
+    """A task whose labels leave much unsaid."""
+
+    def presumed(self, truths: Targets, served: Targets) -> Targets:
+        """The truths, with what the served release's answers to the same samples add to them."""
 
 
 ANSWERS: dict[TaskName, Callable[[Data], Answers]] = {
