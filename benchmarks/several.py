@@ -112,7 +112,9 @@ def dealt(job: Job, hapt: Path, seed: int) -> tuple[Job, list[list[str]]]:
     groups = [order[start :: len(ARCHITECTURES)] for start in range(len(ARCHITECTURES))]
     models = {name: model | {"devices": own} for (name, model), own in zip(ARCHITECTURES.items(), groups, strict=True)}
     del models["main"]
-    return changed(job, {"seed": seed, "models": models, "training.schedule": "sync", "export.calibrate": False}), groups
+    return changed(
+        job, {"seed": seed, "models": models, "training.schedule": "sync", "export.calibrate": False}
+    ), groups
 
 
 def accuracies(folder: Path, hapt: Path, job: Job) -> Row:

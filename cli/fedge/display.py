@@ -65,7 +65,23 @@ def summary(status: Status) -> list[str]:
     traffic = f"traffic     {size(status.bytes_up)} up, {size(status.bytes_down)} down"
     if status.bytes_float32 > 2 * (total := status.bytes_up + status.bytes_down):
         traffic += f"; {status.bytes_float32 / total:.0f} times less than float32's {size(status.bytes_float32)}"
+    if status.models:
+        return [*lines, traffic, *_models(status)]
     return [*lines, traffic, f"model       {status.parameters:,} parameters, sha256 {status.model_sha256}"]
+
+
+def _models(status: Status) -> Iterable[str]:
+    rows = (
+        (
+            model.name,
+            f"{model.architecture}, {model.parameters:,} parameters",
+            f"{model.devices:,} {'device' if model.devices == 1 else 'devices'}",
+            f"validation {scores.headline(model.validation)}" * bool(model.validation),
+            f"held out {scores.headline(model.holdout)} on {model.held_out:,}" * bool(model.holdout),
+        )
+        for model in status.models
+    )
+    return (f"model       {line}" for line in table(next(rows), rows))
 
 
 def details(status: Status) -> list[str]:
@@ -75,12 +91,15 @@ def details(status: Status) -> list[str]:
         "device": lambda device: device.name,
         "domain": lambda device: device.domain,
         "role": lambda device: "held out" if device.holdout else "trains",
+        "model": lambda device: device.model,
         "state": lambda device: "simulated" if status.simulated and device.state != "revoked" else device.state,
         "samples": lambda device: device.samples,
         "updates": lambda device: device.updates,
         "step": lambda device: device.step_seconds and f"{1000 * device.step_seconds:,.1f} ms",
         "link": lambda device: device.link_bytes_per_second and f"{size(device.link_bytes_per_second)}/s",
-        "release": lambda device: device.release,
+        "release": lambda device: (
+            f"{device.release}/{device.release_model}" if device.release_model else device.release
+        ),
         "board": _board,
     }
     cells = {name: [cell(device) or "" for device in shown] for name, cell in columns.items()}
@@ -103,6 +122,7 @@ def _rollout(found: RolloutStatus, attended: bool) -> list[str]:
         lines[0] += "; it goes on when a coordinator runs"
     if found.size and found.run:
         lines.append(f"release     {found.release} is run {found.run} in {found.precision}, {size(found.size)}")
+    lines += [f"            model {one.name}, {size(one.size)}, is on {one.boards:,} boards" for one in found.models]
     if found.state in ("canary", "stopped"):
         lines += [f"            {line}" for line in list(rollouts.verdicts(found))[:MOST_ROWS]]
     if len(found.boards) > 1:

@@ -97,8 +97,11 @@ def _figures(entry: Entry) -> dict[str, object]:
 
 def _settings(state: RunState) -> str:
     job, training = state.job, state.job.training
+    parts = state.models.values() if job.models else [state]
+    models = ", ".join(f"{one.job.model.name.rpartition(':')[2]} ({one.parameters:,} parameters)" for one in parts)
+    models += f" in {job.clusters.count} clusters" * (job.clusters.count > 1)
     return (
-        f'run {state.number}, "{job.name}": {job.model.name.rpartition(":")[2]} ({state.parameters:,} parameters), '
+        f'run {state.number}, "{job.name}": {models}, '
         f"{training.method or 'default'} method, {training.rounds} rounds of {training.devices_per_round or 'all'} "
         f"devices, {training.schedule} schedule, compression {job.wire.compression}"
     )

@@ -31,7 +31,7 @@ SCHEMA = (
     "CREATE INDEX history_by_run ON history (run)",
     "CREATE TABLE requests (number INTEGER PRIMARY KEY AUTOINCREMENT, device TEXT NOT NULL, asks BLOB, finding BLOB)",
     "CREATE INDEX waiting ON requests (number) WHERE finding IS NULL",
-    "CREATE TABLE releases (digest BLOB NOT NULL UNIQUE, number INTEGER NOT NULL, taught BLOB NOT NULL)",
+    "CREATE TABLE releases (digest BLOB NOT NULL UNIQUE, number INTEGER NOT NULL, taught BLOB NOT NULL, audience BLOB)",
     """CREATE TABLE parcels (digest BLOB NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,
        PRIMARY KEY (digest, position))""",
 )

@@ -1,18 +1,22 @@
 """What `fedge deploy` and `fedge rollback` write in the store, for a running coordinator to find."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from time import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_coordinator import enrolment, fitness
+from fedge_coordinator.records import Device, RunState
 from fedge_coordinator.rollout import RolloutState
+from fedge_coordinator.several.audience import Audience
+from fedge_coordinator.several.parts import parts_of, usual_models
 from fedge_coordinator.store import Store
 from fedge_core import release
 from fedge_core.errors import FedgeError, listed
+from fedge_core.job.several import MAIN
 from fedge_core.release import MAX_MANIFEST, MOST_CANARIES, Aim, Bounds, Manifest
 
 log = logging.getLogger(__name__)
@@ -20,6 +24,14 @@ log = logging.getLogger(__name__)
 Precision = Literal["float32", "int8"]
 
 LATEST = 10**14  # milliseconds; no board's word can push the serials beyond it
+
+
+class Made(NamedTuple):
+    """A model's release, which has no number yet."""
+
+    manifest: Manifest
+    parts: Sequence[bytes]
+    taught: Collection[str]
 
 
 def require_ready(store: Store, *, detached: bool) -> None:
@@ -49,21 +61,50 @@ def require_free(store: Store, canaries: Sequence[str]) -> None:
 def deploy_run(
     store: Store, number: int | None, precision: Precision, bounds: Bounds, canaries: Sequence[str]
 ) -> RolloutState:
-    run, blobs = fitness.exportable(store, number, int8=precision == "int8")
-    log.info("exporting run %d in %s", run.number, precision)
+    whole, stored = fitness.exportable(store, number, int8=precision == "int8")
+    models = parts_of(whole, stored)
+    audience = _audience_of(whole, [*models], store.devices()) if whole.models else None
+    if audience:
+        _require_canaries_for_each(store, audience, canaries)
+    log.info("exporting run %d in %s", whole.number, precision)
 
     from fedge_coordinator.exporting import with_kit  # loads torch
     from fedge_coordinator.lineage import stored_model
     from fedge_coordinator.releasing import packed
     from fedge_core.plan import unpack_program
 
-    program = unpack_program(blobs["program"])
-    data = program.backbone.data if program.backbone else run.job.data
-    model, kit = with_kit(run, blobs, precision, store.folder / "graphs")
-    made = packed(model, precision, run, data, stored_model(run, program, blobs), kit)
-    privacy = run.job.privacy
+    made = {}
+    for name in audience.releases if audience else models:
+        run, blobs = models[name]
+        program = unpack_program(blobs["program"])
+        data = program.backbone.data if program.backbone else run.job.data
+        model, kit = with_kit(run, blobs, precision, store.folder / "graphs")
+        made[name] = Made(*packed(model, precision, run, data, stored_model(run, program, blobs), kit), run.taught)
+    privacy = whole.job.privacy
     scored = None if privacy.secure_aggregation or privacy.per_sample else bounds  # a canary's scores would be its own
-    return deploy(store, *made, run.taught, scored, canaries, run.job.evaluation.holdout)
+    return deploy_models(store, made, audience, scored, canaries, whole.job.evaluation.holdout)
+
+
+def _audience_of(whole: RunState, models: Sequence[str], devices: Mapping[str, Device]) -> Audience:
+    """Without its releases' hashes. A cluster whose boards have all been revoked could find no canary."""
+    if whole.job.models:
+        patterns = {name: entry.devices for name, entry in whole.job.models.items()}
+        return Audience(releases=dict.fromkeys(models, b""), otherwise=MAIN, patterns=patterns)
+    members = {name: one for name, one in whole.members.items() if one.model in models and not devices[name].revoked}
+    domains, otherwise = usual_models(replace(whole, members=members))
+    chosen = {name: member.model for name, member in members.items()}
+    releases = dict.fromkeys(sorted(set(chosen.values())), b"")
+    if not releases:
+        raise FedgeError(f"every board that run {whole.number} was trained on has been revoked")
+    return Audience(releases=releases, otherwise=otherwise, devices=chosen, domains=domains)
+
+
+def _require_canaries_for_each(store: Store, audience: Audience, canaries: Sequence[str]) -> None:
+    if strangers := [name for name in canaries if not audience.knows(name)]:
+        raise FedgeError(f"{strangers[0]} cannot be a canary: it has not chosen among this run's models")
+    covered = {audience.model_for(name, enrolment.device_named(store, name).domain) for name in canaries}
+    if canaries and (bare := [model for model in audience.releases if model not in covered]):
+        raise FedgeError(f"name a canary for each model; none has {listed(bare)}, as `fedge status` shows")
 
 
 def deploy(
@@ -75,21 +116,31 @@ def deploy(
     canaries: Sequence[str] = (),
     holdout: Sequence[str] = (),
 ) -> RolloutState:
+    return deploy_models(store, {"": Made(manifest, parts, taught)}, None, bounds, canaries, holdout)
+
+
+def deploy_models(
+    store: Store,
+    made: Mapping[str, Made],
+    audience: Audience | None,
+    bounds: Bounds | None,
+    canaries: Sequence[str] = (),
+    holdout: Sequence[str] = (),
+) -> RolloutState:
     """The release that is served has passed already: deploying it again has the boards that refused it think again."""
     with store.transaction():
         require_free(store, canaries)
-        before, known = store.rollout() or RolloutState(), store.releases()
-        same = [number for number, signed in known.items() if release.manifest_of(signed).files == manifest.files]
+        _note_choices(store)
+        before, files = store.rollout() or RolloutState(), sorted(each.manifest.files for each in made.values())
+        known = {number: store.manifests(number) for number in store.releases()}
+        same = [
+            number for number, own in known.items() if sorted(release.manifest_of(one).files for one in own) == files
+        ]
+        reported = (standing.number for standing in store.standings().values() if standing.number < 10**6)
+        number = same[0] if same else max([*known, before.number, *reported]) + 1
         if not same:
-            reported = (standing.number for standing in store.standings().values() if standing.number < 10**6)
-            number = max([*known, before.number, *reported]) + 1
-            signed = known[number] = release.signed(msgpack.encode(replace(manifest, number=number)), store.get("key"))
-            if len(signed) > MAX_MANIFEST // 2:
-                raise FedgeError("the model's input takes too much to describe; it cannot be deployed")
-            store.add_release(number, [signed, *parts], taught)
-        else:
-            number = same[0]
-        aim = Aim(serial := next_serial(store), number, release.identity(known[number]), bounds)
+            _add(store, number, made, audience)
+        aim = Aim(serial := next_serial(store), number, release.identity(store.releases()[number]), bounds)
         state = RolloutState(serial=serial, number=number, serve=before.serve, earlier=before.earlier)
         if before.serve and before.serve.number == number:
             state = replace(state, stage="passed", serve=aim, detail="it had passed its canaries before")
@@ -100,9 +151,31 @@ def deploy(
     return state
 
 
+def _add(store: Store, number: int, made: Mapping[str, Made], audience: Audience | None) -> None:
+    releases = {}
+    for name, (manifest, parts, taught) in made.items():
+        signed = release.signed(msgpack.encode(replace(manifest, number=number)), store.get("key"))
+        if len(signed) > MAX_MANIFEST // 2:
+            raise FedgeError("the model's input takes too much to describe; it cannot be deployed")
+        store.add_release(number, [signed, *parts], taught)
+        releases[name] = release.identity(signed)
+    if audience:
+        store.set_audience(number, replace(audience, releases=releases))
+
+
+def _note_choices(store: Store) -> None:
+    """Boards that chose their model when it reached them will have it back at once, if there is a rollback."""
+    serve = state.serve if (state := store.rollout()) else None
+    if serve and (audience := store.audience(serve.number)) and not audience.patterns:
+        serving = {name: audience.model_of(standing.serving) for name, standing in store.standings().items()}
+        chosen = {name: model for name, model in serving.items() if model}
+        store.set_audience(serve.number, replace(audience, devices=chosen | audience.devices))
+
+
 def roll_back(store: Store, to: int | None = None) -> RolloutState:
     """While a release is with its canaries, going back one step is only to end that."""
     with store.transaction():
+        _note_choices(store)
         before, serial = store.rollout(), next_serial(store)
         if before and before.trial and to is None:
             state = replace(before, serial=serial, stage="stopped", trial=None, detail="`fedge rollback` ended it")

@@ -3,6 +3,7 @@
 import logging
 
 from fedge_coordinator.records import Candidate, RunState
+from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, listed
 from fedge_core.job import Job
@@ -42,6 +43,8 @@ def described(state: RunState, candidate: Candidate) -> str:
 
 def outcome(state: RunState) -> str:
     """Empty unless devices have scored int8."""
+    if state.models:
+        return "\n".join(f"model {name}, {own}" for name, part in state.models.items() if (own := outcome(part)))
     calibration = state.calibration
     if not calibration.candidates or calibration.problem:
         return ""
@@ -50,15 +53,18 @@ def outcome(state: RunState) -> str:
     return f"int8: {described(state, calibration.candidates[-1])}, on {ground(state)}"
 
 
-def exportable(store: Store, number: int | None, *, int8: bool) -> tuple[RunState, dict[str, bytes]]:
+def exportable(
+    store: Store, number: int | None, *, int8: bool, model: str | None = None
+) -> tuple[RunState, dict[str, bytes]]:
     """A run and its blobs, or the reason that it has no such model. This is quick, since it needs no torch."""
     with store.transaction(writes=False):
         state = store.run(number).state
         blobs = store.blobs(state.number)
     if state.state != "done" and not state.round:
         raise FedgeError(f"run {state.number} has not finished a round, so it has no model; --run names another")
-    if int8 and not state.calibration.passed:
-        raise FedgeError(_refusal(state))
+    for name, (part, _) in parts_of(state, blobs, model).items():
+        if int8 and not part.calibration.passed:
+            raise FedgeError(f"model {name} of " * bool(name) + _refusal(part))
     if state.state != "done":
         log.warning("run %d is not done; this is its model after round %d", state.number, state.round)
     return state, blobs

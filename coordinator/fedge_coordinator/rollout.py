@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from fedge_coordinator import canaries
 from fedge_coordinator.records import Device
+from fedge_coordinator.several.audience import Audience, Tasting
 from fedge_core import verdict
 from fedge_core.errors import printable
 from fedge_core.messages import Hello, Order, Parcel, Standing
@@ -60,6 +61,7 @@ class Release:
 
     parcels: list[bytes]  # its signed manifest, then its parts
     taught: frozenset[str] | None  # the devices and domains whose data went into it; None for all
+    audience: Audience | None = None  # if it stands for several models
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Rollout:
         self._queue: list[tuple[float, str]] = []
         self._trying: set[str] = set()  # boards that may be at work on a trial
         self._progress: dict[str, float] = {}  # when each canary last got further
+        self._tastings: dict[str, Tasting] = {}  # of boards that choose among the models to serve
         self._started, self._began, self.next_look = inf, 0.0, inf
 
     @property
@@ -109,6 +112,8 @@ class Rollout:
             return
         if not before or before.trial != state.trial:
             self._progress, self._began = {}, now
+        if not before or before.serve != state.serve:
+            self._tastings = {}
         self._progress = {name: self._progress.get(name, now) for name in state.canaries if state.trial}
         self.next_look = now if state.trial else inf
         for name in self._online:
@@ -147,6 +152,8 @@ class Rollout:
             self._trying.discard(name)
         if self._is_done(name):
             self._due.pop(name, None)
+        elif self._tastes_on(name, standing, first=not before):
+            self._order(name, now, FIRST_WAIT)
         elif standing.waits and standing.serial >= state.serial:
             self._order(name, now + RESTING, RESTING)
         elif moved or name not in self._due:
@@ -156,7 +163,9 @@ class Rollout:
         release = self._releases.get(digest)
         if not release or number >= len(release.parcels):
             return None
-        allowed = name in self._progress or (state.serve and state.serve.release == digest)
+        audience = self._audience(state.serve)
+        served = audience.model_of(digest) if audience else state.serve and state.serve.release == digest
+        allowed = name in self._progress or served
         return (Parcel(digest, number), [release.parcels[number]]) if allowed else None
 
     def next_for(self, now: float) -> tuple[str, Order] | None:
@@ -174,7 +183,7 @@ class Rollout:
                 self._order(name, now + wait, min(LONGEST_WAIT, 2 * wait))
                 if trial := state.trial if name in self._progress else None:
                     self._trying.add(name)
-                return name, Order(state.serial, self._for(name, state.serve), self._for(name, trial))
+                return name, self._order_for(name, state, trial)
         return None
 
     def decide(self, now: float) -> Decided | None:
@@ -215,31 +224,46 @@ class Rollout:
         if awaited or (not state.canaries and self._is_gathering(now)):
             return None
 
-        evidence = [each for report in reports.values() for each in report.evidence]
-        if (trial.bounds or not reports) and (doubt := verdict.doubt(evidence, bounds)):
-            if doubt.thin and not state.named and (more := self._recruits(state, trial)):
-                return replace(state, canaries=(*state.canaries, *more))
-            if not reports:
-                waited = now >= self._began + bounds.timeout
-                return stopped(f"no board could be a canary within {bounds.timeout:g} s") if waited else None
-            if not evidence:
-                name = min(reports)
-                return stopped(f"{doubt.reason}; {name}: {_why(reports[name])}")
-            if not state.relayed:  # a site's evidence is weighed with the rest of the fleet's
-                return stopped(doubt.reason)
-        passed = replace(stopped(verdict.summary(evidence) or UNSCORED), stage="passed")
+        audience, recruits, findings, short = self._audience(trial), list[str](), list[str](), False
+        for model in sorted(audience.releases) if audience else [""]:  # each passes on its own canaries' evidence
+            own = {name: report for name, report in reports.items() if self._model_for(name, trial) == model}
+            evidence, which = (
+                [each for report in own.values() for each in report.evidence],
+                model and f"model {model}: ",
+            )
+            findings.append(which + (verdict.summary(evidence) or UNSCORED))
+            if not (trial.bounds or not own) or not (doubt := verdict.doubt(evidence, bounds)):
+                continue
+            if doubt.thin and not state.named and (more := self._recruits(state, trial, model)):
+                recruits += more
+            elif not own and now >= self._began + bounds.timeout:
+                return stopped(f"{which}no board could be a canary within {bounds.timeout:g} s")
+            elif not own:
+                short = True
+            elif not evidence:
+                return stopped(f"{which}{doubt.reason}; {min(own)}: {_why(own[min(own)])}")
+            elif not state.relayed:  # a site's evidence is weighed with the rest of the fleet's
+                return stopped(which + doubt.reason)
+        if recruits or short:
+            return replace(state, canaries=(*state.canaries, *recruits)) if recruits else None
+        passed = replace(stopped("; ".join(findings)), stage="passed")
         return passed if state.relayed else passed.serving(replace(trial, serial=passed.serial))
 
     def _is_gathering(self, now: float) -> bool:
         joined = sum(bool(device.key) and not device.revoked for device in self._devices.values())
         return now < self._started + GATHERING and len(self._online) < joined
 
-    def _recruits(self, state: RolloutState, trial: Aim) -> list[str]:
-        if not (release := self._releases.get(trial.release or b"")):
+    def _recruits(self, state: RolloutState, trial: Aim, model: str) -> list[str]:
+        audience = self._audience(trial)
+        if not (release := self._releases.get(audience.releases[model] if audience else trial.release or b"")):
             return []
-        boards = ((self._devices[name], hello.condition) for name, hello in self._online.items())
-        size = sum(map(len, release.parcels))
-        return canaries.chosen(boards, state.canaries, release.taught or frozenset(), state.holdout, size, trial.serial)
+
+        def is_for(name: str) -> bool:
+            return not audience or (audience.knows(name) and self._model_for(name, trial) == model)
+
+        boards = ((self._devices[name], hello.condition) for name, hello in self._online.items() if is_for(name))
+        size, already = sum(map(len, release.parcels)), [*filter(is_for, state.canaries)]
+        return canaries.chosen(boards, already, release.taught or frozenset(), state.holdout, size, trial.serial)
 
     def _is_done(self, name: str) -> bool:
         if not (state := self.state) or not (standing := self.standings.get(name)):
@@ -262,7 +286,41 @@ class Rollout:
             heappush(self._queue, (at, name))
         self._due[name] = at, wait
 
-    def _for(self, name: str, aim: Aim | None) -> Aim | None:
+    def _audience(self, aim: Aim | None) -> Audience | None:
+        return release.audience if aim and (release := self._releases.get(aim.release or b"")) else None
+
+    def _model_for(self, name: str, aim: Aim | None) -> str:
+        audience = self._audience(aim)
+        return audience.model_for(name, self._devices[name].domain) if audience else ""
+
+    def _is_stranger(self, name: str) -> bool:
+        """Whether it has yet to be found which of the served models is this board's."""
+        audience = self._audience(self.state and self.state.serve)
+        counts = self._online[name].condition.counts
+        return bool(audience and not audience.knows(name)) and ("stored" not in counts or bool(counts.get("labelled")))
+
+    def _tastes_on(self, name: str, standing: Standing, *, first: bool) -> bool:
+        tasting = self._tastings.get(name)
+        return tasting.heard(standing.tried) if tasting else first and self._is_stranger(name)
+
+    def _order_for(self, name: str, state: RolloutState, trial: Aim | None) -> Order:
+        serve, standing, audience = state.serve, self.standings.get(name), self._audience(state.serve)
+        model = self._model_for(name, serve)
+        if audience and not audience.knows(name) and not standing:  # it may have chosen before we were restarted
+            return Order(state.serial, None, None)
+        if audience and not audience.knows(name) and standing and (own := audience.model_of(standing.serving)):
+            model = own
+        elif serve and audience and self._is_stranger(name) and not served_by(standing, state):
+            tasting = self._tastings.setdefault(name, Tasting([*audience.releases], model, serve.serial))
+            if taste := tasting.trial:
+                aim = replace(serve, serial=taste[1], bounds=serve.bounds or Bounds())
+                return Order(state.serial, None, self._for(name, aim, taste[0]))
+            model = tasting.best
+        return Order(state.serial, self._for(name, serve, model), self._for(name, trial, self._model_for(name, trial)))
+
+    def _for(self, name: str, aim: Aim | None, model: str) -> Aim | None:
+        if aim and (audience := self._audience(aim)):
+            aim = replace(aim, release=audience.releases[model])
         release = aim and self._releases.get(aim.release or b"")
         return (
             replace(aim, unseen=name not in release.taught) if aim and release and release.taught is not None else aim

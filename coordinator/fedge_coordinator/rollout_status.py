@@ -11,7 +11,7 @@ from fedge_coordinator.store import Store
 from fedge_core import verdict
 from fedge_core.errors import printable
 from fedge_core.messages import Standing
-from fedge_core.release import Report, manifest_of
+from fedge_core.release import Report, identity, manifest_of
 
 AHEAD = "it has had later orders than this folder knows of, and keeps its release until the next deploy or rollback"
 
@@ -22,6 +22,13 @@ class Canary(Struct, frozen=True):
     name: str
     verdict: Literal["pending", "sound", "no evidence", "worse", "failed"]
     detail: str
+
+
+class ReleasedModel(Struct, frozen=True):
+    name: str
+    size: int
+    sha256: str
+    boards: int  # that serve it
 
 
 class RolloutStatus(Struct, frozen=True, kw_only=True):
@@ -41,6 +48,7 @@ class RolloutStatus(Struct, frozen=True, kw_only=True):
     refused: int
     reasons: dict[str, str]  # of those that refused
     boards: dict[int, int]  # how many serve each release, those behind gateways too
+    models: list[ReleasedModel]  # if the release has several; `size` is then their sum, and it has no `sha256`
 
     @property
     def over(self) -> bool:
@@ -71,6 +79,7 @@ def rollout_status(
         if standing and (place == "refused" or (place == "switched" and site and site.refused)):
             reasons[name] = remark(standing, state)
     manifest = manifest_of(signed) if (signed := store.releases().get(state.number)) else None
+    models = _models(store, state.number, standings)
     online = {name for name, _, presence in roll if presence == "online"} if state.trial else set()
     moving: Literal["rolling", "done"] = "rolling" if places["pending"] else "done"
     return RolloutStatus(
@@ -79,8 +88,8 @@ def rollout_status(
         release=state.number,
         run=manifest.run if manifest else None,
         precision=manifest.precision if manifest else None,
-        size=manifest.size if manifest else None,
-        sha256=manifest.model.hex() if manifest else None,
+        size=sum(model.size for model in models) or (manifest.size if manifest else None),
+        sha256=manifest.model.hex() if manifest and not models else None,
         detail=state.detail,
         canaries=[_canary(name, standings.get(name), state, name in online) for name in state.canaries],
         serving=state.serve.number if state.serve else 0,
@@ -90,7 +99,21 @@ def rollout_status(
         refused=places["refused"],
         reasons=reasons,
         boards=dict(sorted((+boards).items())),
+        models=models,
     )
+
+
+def _models(store: Store, number: int, standings: Mapping[str, Standing]) -> list[ReleasedModel]:
+    if not (audience := store.audience(number)):
+        return []
+    manifests = {identity(signed): manifest_of(signed) for signed in store.manifests(number)}
+    boards = Counter[bytes | None]()
+    for standing in standings.values():
+        boards[standing.serving] += standing.site.serving.get(number, 0) if standing.site else 1
+    return [
+        ReleasedModel(name, manifests[digest].size, manifests[digest].model.hex(), boards[digest])
+        for name, digest in audience.releases.items()
+    ]
 
 
 def remark(standing: Standing | None, state: RolloutState | None) -> str:

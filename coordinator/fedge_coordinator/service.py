@@ -161,8 +161,12 @@ class Service:
         with self._store.transaction(writes=False):
             state = self._store.rollout()
             digests = [aim.release for aim in ((state.serve, state.trial) if state else ()) if aim and aim.release]
-            found = {digest: self._releases.get(digest) or self._store.release(digest) for digest in digests}
-        self._releases = {digest: release for digest, release in found.items() if release}
+            found: dict[bytes, Release] = {}
+            for digest in digests:  # which grows by the other models of a release
+                if digest not in found and (release := self._releases.get(digest) or self._store.release(digest)):
+                    found[digest] = release
+                    digests += release.audience.releases.values() if release.audience else ()
+        self._releases = found
         self._carry_out(self.machine.roll_out(state, self._releases, now))
 
     def _decide(self, decided: Decided) -> None:

@@ -10,6 +10,8 @@ from fedge_coordinator.alerts import alerts
 from fedge_coordinator.records import Member, RunState, Score, State
 from fedge_coordinator.rollout import RolloutState
 from fedge_coordinator.rollout_status import RolloutStatus, remark, rollout_status
+from fedge_coordinator.several.audience import Audience
+from fedge_coordinator.several.status import ModelStatus, models_of, weights_exchanged
 from fedge_coordinator.store import Store, StoredRun
 from fedge_core import verdict
 from fedge_core.errors import printable
@@ -54,6 +56,7 @@ class DeviceStatus(Struct, frozen=True, gc=False):
     domain: str
     state: str  # "enrolled" until it joins, then "online", "offline" or "revoked"
     holdout: bool
+    model: str  # that it belongs to, in a run with several
     samples: int
     updates: int
     problem: str
@@ -73,6 +76,7 @@ class DeviceStatus(Struct, frozen=True, gc=False):
     counts: dict[str, int]
     serving: ServingStatus | None
     release: int | None  # the number of the one that it serves, as it last reported
+    release_model: str  # which of that release's it serves, if there are several
     release_note: str  # why that is not the fleet's
     fitted: FittedStatus | None  # what it has made of that release for itself
 
@@ -107,6 +111,7 @@ class Status(Struct, frozen=True, kw_only=True):
     holdout_domains: dict[str, dict[str, float]] = field(default_factory=dict)
     holdout_missing: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    models: list[ModelStatus] = field(default_factory=list)  # if it has several; the scores above are over all
     enrolled: int = 0  # devices, the revoked too
     trainers: int = 0  # of those, the ones that are neither held out nor revoked
     untrained: list[str] = field(default_factory=list)  # the trainers of which no update has counted
@@ -146,7 +151,7 @@ def status(store: Store, number: int | None = None, most: int | None = None) -> 
         parameters=run.parameters,
         bytes_up=run.bytes_up,
         bytes_down=run.bytes_down,
-        bytes_float32=2 * 4 * run.parameters * sum(member.updates for member in run.members.values()),
+        bytes_float32=2 * 4 * weights_exchanged(run),
         model_sha256=run.model.hex(),
         epsilon=privacy.epsilon and (run.epsilon or 0.0),
         epsilon_budget=privacy.epsilon,
@@ -161,6 +166,7 @@ def status(store: Store, number: int | None = None, most: int | None = None) -> 
         holdout_domains=holdout.domains,
         holdout_missing=holdout.missing,
         notes=run.notes,
+        models=models_of(run),
     )
 
 
@@ -174,6 +180,7 @@ def _fleet(store: Store, run: RunState | None, attended: bool, most: int | None)
 
     rollout = store.rollout()
     standings, alerted = store.standings() if rollout else {}, alerts(store)
+    audiences = {number: store.audience(number) for number in {standing.number for standing in standings.values()}}
 
     def calm(row: tuple[str, str, str]) -> tuple[bool, ...]:
         member = members.get(row[0], nobody)
@@ -197,6 +204,7 @@ def _fleet(store: Store, run: RunState | None, attended: bool, most: int | None)
                 standings.get(row[0]),
                 rollout,
                 alerted.get(row[0], ()),
+                audiences,
             )
             for row in listed
         ],
@@ -227,6 +235,7 @@ def _device(
     standing: Standing | None,
     rollout: RolloutState | None,
     alerts: tuple[str, ...],
+    audiences: dict[int, Audience | None],
 ) -> DeviceStatus:
     condition, rate = reported or Condition(), member.link and member.link.rate
     return DeviceStatus(
@@ -234,6 +243,7 @@ def _device(
         domain=domain,
         state=state,
         holdout=holdout,
+        model=member.model,
         samples=member.samples,
         updates=member.updates,
         problem=member.problem,
@@ -253,6 +263,9 @@ def _device(
         counts={printable(name): count for name, count in condition.counts.items()},
         serving=ServingStatus.of(condition.serving) if condition.serving else None,
         release=(standing.number or None) if standing else None,
+        release_model=audience.model_of(standing.serving)
+        if standing and (audience := audiences[standing.number])
+        else "",
         release_note=remark(standing, rollout),
         fitted=FittedStatus.of(standing.fitted) if standing and standing.fitted else None,
     )

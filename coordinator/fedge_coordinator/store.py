@@ -17,6 +17,7 @@ from msgspec.structs import astuple, replace
 from fedge_coordinator.database import FILE, connect, disk_full, keep_private
 from fedge_coordinator.records import Device, Entry, Member, Posted, RunState
 from fedge_coordinator.rollout import Release, RolloutState
+from fedge_coordinator.several.audience import Audience
 from fedge_core.disk import sweep
 from fedge_core.errors import FedgeError
 from fedge_core.messages import Condition, Standing
@@ -203,33 +204,49 @@ class Store:
     def set_rollout(self, state: RolloutState) -> None:
         """Releases that it has no more use for are deleted, but for the newest."""
         numbers = [state.number, *state.earlier, *(aim.number for aim in (state.serve, state.trial) if aim)]
-        newest, marks = "(SELECT max(rowid) FROM releases)", ", ".join("?" * len(numbers))
+        newest, marks = "(SELECT number FROM releases ORDER BY rowid DESC LIMIT 1)", ", ".join("?" * len(numbers))
         with self.transaction():
             self.set("rollout", msgpack.encode(state))
-            self._db.execute(f"DELETE FROM releases WHERE rowid < {newest} AND number NOT IN ({marks})", numbers)
+            self._db.execute(f"DELETE FROM releases WHERE number NOT IN ({newest}, {marks})", numbers)
             self._db.execute("DELETE FROM parcels WHERE digest NOT IN (SELECT digest FROM releases)")
 
     def add_release(self, number: int, parcels: Sequence[bytes], taught: Collection[str] | None) -> None:
         """`parcels` are its signed manifest, then its parts."""
         digest, names = identity(parcels[0]), None if taught is None else sorted(taught)
         with self.transaction():
-            self._db.execute("REPLACE INTO releases VALUES (?, ?, ?)", (digest, number, msgpack.encode(names)))
+            self._db.execute("REPLACE INTO releases VALUES (?, ?, ?, NULL)", (digest, number, msgpack.encode(names)))
             self._db.executemany(
                 "REPLACE INTO parcels VALUES (?, ?, ?)", [(digest, *row) for row in enumerate(parcels)]
             )
 
     def releases(self) -> dict[int, bytes]:
-        """Their signed manifests. Only on a gateway can two have one number, and then this gives the newer."""
+        """Their signed manifests. Of several with one number, this gives the newest, by which all are known."""
         query = (
             "SELECT number, data FROM releases JOIN parcels USING (digest) WHERE position = 0 ORDER BY releases.rowid"
         )
         return dict(self._db.execute(query))
 
+    def manifests(self, number: int) -> list[bytes]:
+        """Signed, of each model of a release."""
+        query = "SELECT data FROM releases JOIN parcels USING (digest) WHERE position = 0 AND number = ?"
+        return [signed for (signed,) in self._db.execute(query, (number,))]
+
+    def audience(self, number: int) -> Audience | None:
+        """None unless the release has several models."""
+        record = self._one("SELECT audience FROM releases WHERE number = ? AND audience IS NOT NULL", number)
+        return msgpack.decode(record, type=Audience) if record else None
+
+    def set_audience(self, number: int, audience: Audience) -> None:
+        query = "UPDATE releases SET audience = ? WHERE rowid = (SELECT max(rowid) FROM releases WHERE number = ?)"
+        self._db.execute(query, (msgpack.encode(audience), number))
+
     def release(self, digest: bytes) -> Release | None:
         if (taught := self._one("SELECT taught FROM releases WHERE digest = ?", digest)) is None:
             return None
         rows = self._db.execute("SELECT data FROM parcels WHERE digest = ? ORDER BY position", (digest,))
-        return Release([data for (data,) in rows], msgpack.decode(taught, type=frozenset[str] | None))
+        record = self._one("SELECT audience FROM releases WHERE digest = ?", digest)
+        audience = msgpack.decode(record, type=Audience) if record else None
+        return Release([data for (data,) in rows], msgpack.decode(taught, type=frozenset[str] | None), audience)
 
     def add_request(self, device: str, asks: Label | Describe) -> int:
         query = "INSERT INTO requests (device, asks) VALUES (?, ?)"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 from math import ceil, inf
 from statistics import fmean
 
@@ -20,6 +20,7 @@ from fedge_coordinator.comparison.journal import Journal
 from fedge_coordinator.comparison.records import ALONE, BASELINES, POOLED, Design, Result, Row, Trial, error
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job, Privacy, Simulation, Wire
+from fedge_core.job.several import MAIN, Clusters, Teaching
 from fedge_learning.choice import settled
 
 FEWEST_POOLED_ROUNDS = 20  # in which the schedule of the rate, and the coordinator's momentum, can do their work
@@ -93,10 +94,14 @@ def contests_of(
     trainers = {name: ground.trainers(_holding_out(job, fold)) for name, fold in folds.items()}
     if empty := [name for name in folds if not trainers[name]]:
         raise FedgeError(f'with "{empty[0]}" left out, no device is left to train')
+    for (name, own), each in product(trainers.items(), (point.job for point in chain(*points.values()))):
+        if each.models and (idle := each.parts.keys() - {each.model_for(*device) for device in own.items()}):
+            raise FedgeError(f'with "{name}" left out, no device is left to train the model {min(idle)}')
 
     def make(kind: str, holdout: Sequence[str], count: int, device: str, base: Job, seed: int) -> Trial:
         made = fitted(replace(_holding_out(base, holdout), seed=seed), count, usual)
         if kind in BASELINES:
+            made = _with_one_model(made, device, ground.devices.get(device, device))
             made = _on_one_device(made, device, count, ground.simulated)
         training = (whole := settled(made)).training
         passes = training.rounds * training.epochs * (training.devices_per_round or (1 if device else count))
@@ -129,6 +134,12 @@ def contests_of(
 
 def _holding_out(job: Job, domains: Sequence[str]) -> Job:
     return replace(job, evaluation=replace(job.evaluation, holdout=tuple(sorted(domains))))
+
+
+def _with_one_model(job: Job, device: str, domain: str) -> Job:
+    """A device that is alone trains its own architecture, and pooled data the main one."""
+    part = job.parts[job.model_for(device, domain) if device else MAIN]
+    return replace(part, clusters=Clusters(), teaching=Teaching())
 
 
 def _on_one_device(job: Job, device: str, trainers: int, simulated: bool) -> Job:

@@ -24,9 +24,10 @@ class Journal:
 
     def key(self, asked: Job, settled: Job, pooled: bool, context: bytes) -> str:
         bare = Job(name="-", data=asked.data, model=asked.model, training=Training(method=asked.training.method))
+        bare = replace(bare, models=asked.models)
         if (name := json.encode(bare)) not in self._files:
             self._files[name] = bare, self._digest(bare)
-        placeless = replace(settled, name="-", model=Model(args=settled.model.args))
+        placeless = replace(settled, name="-", model=Model(args=settled.model.args), models={})
         parts = self._release, self._files[name][1], placeless, pooled, context
         return sha256(json.encode(parts, order="deterministic")).hexdigest()[:32]
 

@@ -45,7 +45,7 @@ def usual_models(whole: RunState) -> tuple[dict[str, str], str]:
     """The model that most training devices have, in each domain and in all: for a device that cannot choose."""
     trainers = [member for name, member in whole.members.items() if whole.job.trains(name, member.domain)]
     counts = Counter((member.domain, member.model) for member in trainers if member.model)
-    sizes = Counter(member.model for member in trainers)
+    sizes = Counter(member.model for member in trainers or whole.members.values())
     rising = sorted(counts, key=lambda pair: (counts[pair], sizes[pair[1]], pair[1]))
     return dict(rising), max(sorted(whole.models), key=sizes.__getitem__)
 
@@ -54,8 +54,15 @@ def parts_of(whole: RunState, blobs: dict[str, bytes], model: str | None = None)
     """The model of that name, or all that are in use. The one model of an ordinary run has an empty name."""
     if not whole.models and model is None:
         return {"": (whole, blobs)}
+    if model in whole.models and model not in in_use(whole):
+        raise FedgeError(f"no device of run {whole.number} has chosen model {model}; {nearest('', in_use(whole))}")
     names = in_use(whole) if model is None else [model]
-    return {name: (state_of(name, whole), blobs_of(name, blobs)) for name in names}
+    return {name: (_titled(name, state_of(name, whole)), blobs_of(name, blobs)) for name in names}
+
+
+def _titled(model: str, part: RunState) -> RunState:
+    """For its exported file and its card."""
+    return replace(part, job=replace(part.job, name=f"{part.job.name}, model {model}"))
 
 
 def _prefix(model: str) -> str:
