@@ -4,7 +4,7 @@
 
 FOLDER holds `mnist` and `hapt`.
 
-clusters       MNIST at four right angles. Each angle has 10 training devices of 300 digits from the training set, and one
+clusters       MNIST at four right angles. Each has 10 training devices of 300 digits from the training set, and one
                held-out device of 1,000 from the test set. A device that is alone is scored on the one of its angle.
 architectures  HAPT's 21 training subjects are dealt to three architectures. Each model is scored on all 9 held-out
                subjects. Then the same again, where the devices of each architecture never see one of the classes.

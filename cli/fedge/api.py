@@ -7,11 +7,11 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from fedge import rollouts, waiting
+from fedge import exports, rollouts, waiting
 from fedge.showing import Showing
 from fedge.upkeep import Upkeep
 from fedge_agent.data.own import Reader
-from fedge_coordinator import enrolment, fitness, labelling, submission
+from fedge_coordinator import enrolment, labelling, submission
 from fedge_coordinator.asking import WAIT
 from fedge_coordinator.comparison.records import BASELINES, POOLED, Comparison, Design, Follower, Settings
 from fedge_coordinator.expiry import LIFE, seconds_in
@@ -20,7 +20,6 @@ from fedge_coordinator.records import Entry, Watcher
 from fedge_coordinator.rollout_status import RolloutStatus
 from fedge_coordinator.status import Status, status
 from fedge_coordinator.store import ONE_AT_A_TIME, Store
-from fedge_core.disk import write_atomically
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
 from fedge_core.job_file import load_job
@@ -227,25 +226,25 @@ class Fleet(Showing, Upkeep):
         int8: bool = False,
         float16: bool = False,
         batch: int | None = None,
+        model: str | None = None,
     ) -> Path:
-        """Write a run's model as one ONNX file, and its card beside it. `batch` fixes its batch size."""
-        output = Path(output)
-        if int8 and float16:
-            raise FedgeError("give --int8 or --float16, and not both")
-        if output.is_dir() or not output.parent.is_dir():
-            raise FedgeError(f"cannot write {output}: name a file in a folder that exists")
-        with Store(self.dir) as store:
-            enrolment.refuse_gateway(store)
-            state, blobs = fitness.exportable(store, run, int8=int8)
+        """Write a run's model as one ONNX file, and its card beside it. `batch` fixes its batch size.
 
-        from fedge import card
-        from fedge_coordinator.exporting import exported
+        A run with several models needs the name of one.
+        """
+        return exports.write(self.dir, Path(output), run, int8, float16, batch, model, every=False)[model or ""]
 
-        content = exported(state, blobs, "int8" if int8 else "float16" if float16 else "float32", batch)
-        page = card.card(state, content, output.name)
-        write_atomically(output, content, private=False)
-        write_atomically(card.path_of(output), page.encode(errors="replace"), private=False)
-        return output
+    def export_all(
+        self,
+        output: Path | str,
+        run: int | None = None,
+        *,
+        int8: bool = False,
+        float16: bool = False,
+        batch: int | None = None,
+    ) -> dict[str, Path]:
+        """The same for each of a run's models, by name. If it has several, a file's name ends in its model's."""
+        return exports.write(self.dir, Path(output), run, int8, float16, batch, None, every=True)
 
     def deploy(
         self,

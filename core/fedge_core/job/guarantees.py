@@ -102,6 +102,7 @@ SAMPLE_NOISE = Guarantee(
 
 GUARANTEES = (MASKS, DEVICE_NOISE, SAMPLE_NOISE)
 KEYS = {key for each in GUARANTEES for key in (*each.defaults, *(need.key for need in each.needs))}
+SINGLED_OUT = "a run with several models goes by each device's own losses or prototypes, with no mask or noise"
 
 
 def defaults(privacy: Privacy) -> dict[str, Any]:
@@ -117,6 +118,9 @@ def require(job: Job) -> None:
     for guarantee in GUARANTEES:
         if not guarantee.asked(job.privacy):
             continue
+        if job.has_several:
+            asked = "[models]" if job.models else "clusters.count"
+            raise JobError(f"{asked} cannot go with {guarantee.name}: {SINGLED_OUT}")
         for need in guarantee.needs:
             if (value := attrgetter(need.key)(job)) not in need.values:
                 chosen = f"{need.key} = {json.encode(value).decode()}"
