@@ -94,7 +94,7 @@ class ClusteredRun(SeveralRun):
 
     def _begin(self, devices: Devices) -> Choice | None:
         state, phase, models = self.state, self.state.phase, sorted(self._strands)
-        if len(models) == 1 or phase.kind == "survey":
+        if phase.kind == "survey" or (len(models) == 1 and not (state.round > 1 and self._is_due())):
             return None
         differ = len({strand.state.model for strand in self._strands.values()}) == len(models)
         self._everyone, holdout = differ and self._is_due(), state.job.evaluation.holdout
