@@ -126,7 +126,8 @@ def advise(
 
 def _flag_lacking(sheet: Sheet, data: Data, device: str, found: Description) -> None:
     own = {fold(column.name) for column in found.columns}
-    lacking = [column for column in data.used_columns if fold(column) not in own]
+    spare = [data.label] * data.watches  # without labels, all is taken for normal
+    lacking = [column for column in data.used_columns if fold(column) not in own and column not in spare]
     for column in lacking:
         if like := resembling(fold(column), own):
             sheet.flag(device, f"has {like} where others have {column}; rename it, if they are the same")

@@ -57,6 +57,9 @@ def _text(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
         reasons |= {column.name: "often missing" for column in used if columns.gaps(column) > 0.05}
         reasons |= {column.name: columns.RARE for column in used if columns.is_rare(column, pool)}
         used = [column for column in used if column.name not in reasons]
+    if target.watched:  # a channel that is missing would look like a fault
+        reasons |= {column.name: "not on all devices" for column in columns.optional(pool, used, signal=signal)}
+        used = [column for column in used if column.name not in reasons]
     time = columns.clock(pool) if signal else None
     if time:
         del reasons[time.name]
