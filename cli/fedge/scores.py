@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fedge_coordinator.status import Status
+from fedge_core.job.personal import ADAPTED, PERSONAL
 from fedge_core.tasks import METRICS, TASKS, Kind, scored_as
 
 MARGIN = 0.02  # by which a model must beat the trivial answer: in a share, such as accuracy, or as a share of its error
@@ -26,11 +27,13 @@ def summary(status: Status) -> list[str]:
     lines = []
     if status.validation:
         lines.append(f"validation  {metrics(status.validation)} (round {status.validation_round})")
+        lines += _own(PERSONAL, status.validation, "on validation, with each device's own model")
     if status.holdout:
         lines.append(f"held out    {metrics(status.holdout)} (round {status.holdout_round})")
         if len(domains := status.holdout_domains) > 1:
             worst = max(domains, key=lambda domain: _error(domains[domain]))
             lines.append(f"            worst of {len(domains)} domains: {worst}, {headline(domains[worst])}")
+        lines += _own(ADAPTED, status.holdout, "held out, after each device adapted without labels")
     if kind := _pooled(scored := status.holdout or status.validation):
         score, where = _named(kind.headline, scored[kind.baseline]), "held out" if status.holdout else "on validation"
         lines.append(f"baseline    {score} {where}, by always {kind.trivial}")
@@ -38,6 +41,11 @@ def summary(status: Status) -> list[str]:
         remedy = "" if kind is TASKS["anomaly"] else "; try a lower training.lr"
         lines.append(f"warning     this is no better than always {kind.trivial}{remedy}")
     return lines
+
+
+def _own(start: str, values: Mapping[str, float], how: str) -> list[str]:
+    own = {name.removeprefix(f"{start}_"): value for name, value in values.items() if name.startswith(f"{start}_")}
+    return [f"{start:<12}{metrics(own)} {how}"] if own else []
 
 
 def _named(name: str, value: float, decimals: int = 2) -> str:

@@ -83,7 +83,9 @@ class Draft:
             return replace(self.outline, needs=needs)
         job, graphs = self.job, dict[str, bytes]()
         # Graphs also depend on which hyperparameters there are, as examples tell.
-        shaping = job.methods, job.training.optimizer, self.outline.job.own_methods
+        shaping: tuple[object, ...] = job.methods, job.training.optimizer, self.outline.job.own_methods
+        if any(stage.steps for plan in self._plans.values() for stage in plan.stages):  # whose graphs hold their rates
+            shaping += job.personal, job.training.lr, job.training.momentum
         for plan, routine in self._plans.items():
             examples = self._examples({**self._values, **(values or {}), **(self._corners if plan == "train" else {})})
             key = json.encode([job.model.name, job.model.args, self.outline.source, shaping, self._form]).decode()

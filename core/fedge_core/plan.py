@@ -31,6 +31,7 @@ GLOBAL = ("model/", "input/", "shared/")
 START = "start/"
 LOCAL = "local/"
 KEPT = "kept/"
+OWN = "kept/own/"  # starts the name of a board's own offset to a tensor of the model
 HYPER = "hyper/"
 PAIRED = "batch/u"
 OUTPUT = "next/"  # an ONNX value has one name, so a graph that rewrites NAME calls its output next/NAME
@@ -82,6 +83,8 @@ class Stage(Struct, frozen=True, array_like=True):
     paired: bool = False
     first_round: int = 0  # it is skipped before this one,
     last_round: int | None = None  # and after this one
+    steps: Annotated[int, Meta(ge=1)] | None = None  # of training, in place of the job's epochs
+    unlabelled: bool | None = None  # in place of the job's `data.unlabelled`
 
 
 class Upload(Struct, frozen=True, array_like=True):

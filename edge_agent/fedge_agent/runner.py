@@ -28,7 +28,7 @@ from fedge_core.errors import DataError, FedgeError, PeerError, printable
 from fedge_core.masking.contents import Contents
 from fedge_core.messages import MAX_NOTES, MAX_TEXT, Effort, Result, Task
 from fedge_core.pieces import applied
-from fedge_core.plan import GLOBAL, KEPT, MIN_SAMPLES, Program, Split, unpack_program
+from fedge_core.plan import GLOBAL, KEPT, MIN_SAMPLES, OWN, Program, Split, unpack_program
 from fedge_core.room import lacks_room
 from fedge_core.tensors import Tensors, generator
 
@@ -104,9 +104,11 @@ class Runner:
             model = {name: value.copy() for name, value in (model | recalled(model, plan.corners)).items()}
         own = program.tensors(KEPT) if task.plan == "train" else {}
         kept = recalled(_carried(work, shelf), own) if own else {}
+        if task.plan == "validate" and work.memory and (offsets := program.tensors(OWN)):
+            kept = recalled(tensors.load(shelved(shelf, work.memory)), offsets)
 
         stages = Stages(self._engine, work, program, model | kept, stopwatch)
-        effort = stages.run(plan, data, self._spending) if data else Effort()
+        effort = stages.run(plan, data, self._spending, None if task.budget else source) if data else Effort()
         values = {upload.tensor: stages.fetch(upload.tensor) for upload in plan.uploads}
         kept = {name: stages.fetch(name) for name in own}
         del stages

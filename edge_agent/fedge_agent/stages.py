@@ -10,16 +10,18 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedge_agent import batches
 from fedge_agent.data.samples import Dataset, Samples
+from fedge_agent.origins import Source
 from fedge_agent.private import Spending
 from fedge_agent.stopwatch import Stopwatch
 from fedge_agent.work import Work
 from fedge_core import tensors
 from fedge_core.account import CLIPPED_SUM, NOISY_MEAN
 from fedge_core.engine import Engine
-from fedge_core.errors import PeerError
+from fedge_core.errors import DataError, PeerError
 from fedge_core.messages import Effort
 from fedge_core.packing import expand
 from fedge_core.plan import HYPER, MAX_PROGRAM, MIN_SAMPLES, PAIRED, START, Plan, Program, Stage
@@ -54,15 +56,18 @@ class Stages:
     def fetch(self, name: str) -> Array:
         return self._engine.fetch(self._state[name])
 
-    def run(self, plan: Plan, data: Dataset, spending: Spending | None) -> Effort:
+    def run(self, plan: Plan, data: Dataset, spending: Spending | None, source: Source | None = None) -> Effort:
+        """`source` is for the stages that see unlabelled samples otherwise than the job does."""
         effort = Effort()
         for stage in plan.stages:
             if not stage.first_round <= self._task.round <= (stage.last_round or self._task.round):
                 continue
             if stage.over is None:
                 self._run(stage.graph, {})
-            elif len(samples := getattr(data, stage.over)) < MIN_SAMPLES:
+            elif len(samples := self._samples(stage, data, source)) < MIN_SAMPLES:
                 continue
+            elif stage.steps and not spending:
+                self._train(stage, samples, None)
             elif stage.trains:
                 effort = self._train(stage, samples, spending)
             elif spending:
@@ -73,6 +78,16 @@ class Stages:
             for name in "batch/x", "batch/y", "batch/mask", PAIRED:
                 self._state.pop(name, None)
         return effort
+
+    def _samples(self, stage: Stage, data: Dataset, source: Source | None) -> Samples:
+        job, split = self._program.job, stage.over or "all"
+        if source and stage.unlabelled not in (None, job.data.unlabelled):
+            try:
+                data = source.dataset(replace(job.data, unlabelled=stage.unlabelled), job.evaluation.validation)
+            except DataError:  # it has no labels
+                return data.all.where(np.arange(0))
+        samples: Samples = getattr(data, split)
+        return samples
 
     def _run(self, graph: str, batch: Tensors) -> None:
         self._state.update(batch)
@@ -87,7 +102,7 @@ class Stages:
             wanted = max(least, round(min(allowance.work, 1) * full))  # more would use its budget up before the end
             gathered = self._private_steps(stage, spending, wanted)
         else:
-            full, least = training.epochs * ceil(len(samples) / size), ceil(MIN_SAMPLES / size)
+            full, least = stage.steps or training.epochs * ceil(len(samples) / size), ceil(MIN_SAMPLES / size)
             gathered = self._steps(stage, samples, max(least, round(allowance.work * full)))
         steps = 0
         for steps, _ in enumerate(gathered, 1):

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from fedge_core.errors import JobError
 from fedge_core.job import Job
-from fedge_core.plan import Split
-from fedge_learning import thresholds
+from fedge_core.job.personal import ADAPTED, PERSONAL
+from fedge_core.plan import MIN_SAMPLES, Split
+from fedge_learning import adaptation, finetuning, thresholds, tuning
+from fedge_learning.method import needs_classes
 from fedge_learning.network import Network
 from fedge_learning.routine import Routine
 from fedge_learning.tasks.anomaly import THRESHOLD
@@ -24,6 +27,7 @@ class Way:
     doubts: tuple[str, ...] = ()
     again: float = 0.25
     hyper: Mapping[str, float] = field(default_factory=dict)
+    scored: str = ""  # the name under which a run's last score has its result
 
 
 def _threshold(network: Network, job: Job) -> list[Way]:
@@ -34,7 +38,28 @@ def _threshold(network: Network, job: Job) -> list[Way]:
     return [Way("threshold", thresholds.own(job), (THRESHOLD,), least, doubts=(thresholds.FAR,), again=0)]
 
 
-FITTERS: list[Callable[[Network, Job], list[Way]]] = [_threshold]
+def _personal(network: Network, job: Job) -> list[Way]:
+    if job.personal.finetune and (reason := tuning.obstacle(job)):
+        raise JobError(f"personal.finetune {reason}")
+    if not job.personal.finetune and not finetuning.local_tensors(network, job):
+        return []
+    routine, fitted = finetuning.finetuning(network, job)
+    least: dict[Split, int] = {"train": MIN_SAMPLES, "validation": MIN_SAMPLES}
+    name = "fine-tuned" if job.personal.finetune else "local layers"
+    return [Way(name, routine, tuple(fitted), least, checked=True, scored=PERSONAL)]
+
+
+def _adapted(network: Network, job: Job) -> list[Way]:
+    if not job.personal.adapt:
+        return []
+    if reason := tuning.obstacle(job) or needs_classes(job):
+        raise JobError(f"personal.adapt {reason}")
+    routine, fitted = adaptation.adaptation(network, job)
+    least: dict[Split, int] = {"train": adaptation.fewest(job)}
+    return [Way("adapted", routine, tuple(fitted), least, unlabelled=True, doubts=adaptation.DOUBTS, scored=ADAPTED)]
+
+
+FITTERS: list[Callable[[Network, Job], list[Way]]] = [_threshold, _personal, _adapted]
 
 
 def ways_of(network: Network, job: Job) -> list[Way]:

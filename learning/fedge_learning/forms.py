@@ -32,7 +32,7 @@ SCALER = 0.5
 
 def routines_in(form: Form, whole: Network, trained: Network, job: Job) -> dict[PlanName, Routine]:
     """`job` has the form's own batch size."""
-    plans = routines(whole, job)
+    plans = routines(whole, job, fits=form == Form())
     if form == Form():
         return plans
     training = rounds.device(trained, job, form.parts)

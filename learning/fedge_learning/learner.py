@@ -8,12 +8,14 @@ from msgspec.structs import replace as changed
 from torch import Tensor
 
 from fedge_core.job import Job
+from fedge_core.job.personal import ADAPTED, PERSONAL
 from fedge_core.learner import Proposal, Tally
 from fedge_core.plan import PlanName, Split
 from fedge_core.tensors import Tensors
 from fedge_learning import (
     odd_units,
     outline,
+    own_scores,
     private_score,
     private_survey,
     prototypes,
@@ -33,7 +35,10 @@ from fedge_learning.tasks import task_of
 CHOSEN_BY = 256  # samples, at most
 
 
-def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
+def routines(network: Network, job: Job, *, fits: bool = True) -> dict[PlanName, Routine]:
+    """`fits` is whether a device has the memory to fit a model of its own."""
+    personal, adapted = (own_scores.device(network, job, kind, fits=fits) for kind in (PERSONAL, ADAPTED))
+
     def outlined(over: Split) -> Routine:
         """An outline is of use only if the coordinator may see each device's own."""
         return Routine() if job.privacy.secure_aggregation else outline.device(network, job.data, over)
@@ -43,20 +48,20 @@ def routines(network: Network, job: Job) -> dict[PlanName, Routine]:
             "survey": private_survey.device(network, job.data),
             "train": rounds.device(network, job),
             "validate": private_score.device(scoring(network, "validation"), job.data),
-            "test": scoring(network, "all"),
+            "test": scoring(network, "all") + adapted,
         }
     if job.privacy.per_sample:
         return {
             "survey": sample_survey.device(job.data),
             "train": rounds.device(network, job),
             "validate": scoring(network, "validation"),  # which is empty
-            "test": scoring(network, "all"),
+            "test": scoring(network, "all") + adapted,
         }
     return {
         "survey": survey.device(network, job.data) + outlined("train"),
         "train": validated(network, job, rounds.device(network, job)),
-        "validate": scoring(network, "validation") + outlined("train"),
-        "test": scoring(network, "all") + outlined("all"),
+        "validate": scoring(network, "validation") + outlined("train") + personal,
+        "test": scoring(network, "all") + outlined("all") + adapted,
         **probing(network, job),
     }
 
@@ -130,7 +135,8 @@ class JobLearner:
 
     def metrics(self, totals: Tensors) -> dict[str, float]:
         brief = {name.removeprefix(BRIEF): float(value) for name, value in totals.items() if name.startswith(BRIEF)}
-        return brief or task_of(self.job.data).metrics(totals)
+        task = task_of(self.job.data)
+        return brief or task.metrics(totals) | own_scores.metrics(task, totals)
 
     def verdict(self, model: Tensors, totals: Tensors) -> dict[str, float]:
         return private_score.metrics(self.job.data, model, totals)

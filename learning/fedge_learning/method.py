@@ -61,6 +61,7 @@ class Method(Generic[S]):
     model: Callable[[Build, S, Job], nn.Module] | None = None  # builds it, for training, scoring and export alike
     # The domains' weights for the next round, from the memory and the weights so far, which begin as their samples.
     weigh: Callable[[Job, S, Tensors, Mapping[str, float]], Mapping[str, float]] | None = None
+    local: Callable[[Network, Job, S], list[str]] | None = None  # the tensors that each board has its own of
     settle: Callable[[Job, S], S] | None = None  # fills in the settings whose defaults depend on the job
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for `training` keys that the job leaves out
     fixed: Mapping[str, Any] = field(default_factory=dict)  # `training` keys that the method decides

@@ -13,8 +13,9 @@ from fedge_learning.methods import METHODS as EVERY_METHOD
 METHODS = [name for name in EVERY_METHOD if name not in ("mixture", "blackout")]  # which need other data
 OPTIMIZERS, WEIGHTS = ("fedavgm", "fedadam", "fedyogi", "feddyn"), ("equal", "ga")
 UNLABELLED, LABELLED = ("pretrain", "consistency"), ("fedsr", "fediir", "fedadg", "fpl")
+LOCAL = "fedper", "fedbn"
 REFUSED = {
-    *map(frozenset, [*combinations(OPTIMIZERS, 2), WEIGHTS, ("scaffold", "feddyn")]),
+    *map(frozenset, [*combinations(OPTIMIZERS, 2), WEIGHTS, LOCAL, ("scaffold", "feddyn")]),
     *(frozenset(("ridge", name)) for name in METHODS if name != "ridge"),
     *map(frozenset, product(UNLABELLED, LABELLED)),
 }
@@ -22,7 +23,9 @@ REFUSED = {
 LARGEST = [
     [*chosen, *(name for name in METHODS if not any({name, one} in REFUSED or name == one for one in chosen))]
     for number, optimizer in enumerate(OPTIMIZERS)
-    for chosen in zip([optimizer] * 2, WEIGHTS, ["pretrain", "fpl"][:: (-1) ** number], strict=True)
+    for chosen in zip(
+        [optimizer] * 2, WEIGHTS, ["pretrain", "fpl"][:: (-1) ** number], LOCAL[:: (-1) ** (number // 2)], strict=True
+    )
 ]
 
 

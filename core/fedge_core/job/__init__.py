@@ -10,6 +10,7 @@ from fedge_core.job.aggregation import Aggregation
 from fedge_core.job.data import Data
 from fedge_core.job.model import Model
 from fedge_core.job.own_method import OwnMethod
+from fedge_core.job.personal import Personal
 from fedge_core.job.privacy import Privacy
 from fedge_core.job.section import Count, Fraction, Positive, Section, Text, Whole
 from fedge_core.job.several import MAIN, Architecture, Clusters, Teaching
@@ -91,6 +92,7 @@ class Job(Section, frozen=True, kw_only=True):
     evaluation: Evaluation = field(default_factory=Evaluation)
     wire: Wire = field(default_factory=Wire)
     privacy: Privacy = field(default_factory=Privacy)
+    personal: Personal = field(default_factory=Personal)
     export: Export = field(default_factory=Export)
     simulation: Simulation = field(default_factory=Simulation)
 

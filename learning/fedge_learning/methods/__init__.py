@@ -22,6 +22,7 @@ from fedge_learning.methods.fedsr import FEDSR
 from fedge_learning.methods.fedyogi import FEDYOGI
 from fedge_learning.methods.fpl import FPL
 from fedge_learning.methods.ga import GA
+from fedge_learning.methods.local_layers import FEDBN, FEDPER
 from fedge_learning.methods.mixstyle import MIXSTYLE
 from fedge_learning.methods.mixture import MIXTURE
 from fedge_learning.methods.moon import MOON
@@ -64,6 +65,9 @@ _TABLE: list[Method[Any]] = [
     # Few labels
     PRETRAIN,
     CONSISTENCY,
+    # Local layers
+    FEDPER,
+    FEDBN,
     # Aggregation
     EQUAL,
     GA,

@@ -27,11 +27,16 @@ class Settings(Section, frozen=True):
     gate_lr: Positive = 10.0  # times training.lr
 
 
-def model(build: Build, settings: Settings, job: Job) -> nn.Module:
+def with_batch_norm(job: Job) -> Job:
+    """If its model is built in and can have it, and the job does not say otherwise."""
     built_in = BUILT_IN.get(job.model.settled(job.data).name)
     if built_in and not job.model.unfreeze and "batch_norm" in signature(built_in).parameters:
-        job = replace(job, model=replace(job.model, args={"batch_norm": True} | job.model.args))
-    module = build(job)
+        return replace(job, model=replace(job.model, args={"batch_norm": True} | job.model.args))
+    return job
+
+
+def model(build: Build, settings: Settings, job: Job) -> nn.Module:
+    module = build(with_batch_norm(job))
     for layer in module.modules():
         if type(layer) in NORMS and isinstance(layer, NORMS) and all(p.requires_grad for p in layer.parameters()):
             layer.register_parameter(SHARE, nn.Parameter(torch.zeros(layer.num_features)))

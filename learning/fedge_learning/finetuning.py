@@ -1,0 +1,66 @@
+"""A board's own model from its labelled samples: its local layers, and fine-tuning (FedHealth; Chen et al., 2020).
+
+A board's validation data cannot show what it forgets of a class that it has never seen. So the targets leave to each
+such class the probability that the global model gives it (as in Lee et al., 2022).
+"""
+
+import torch
+from torch import Tensor
+
+from fedge_core.errors import JobError
+from fedge_core.job import Job
+from fedge_core.plan import OWN
+from fedge_learning import tuning
+from fedge_learning.choice import methods_of
+from fedge_learning.method import needs_classes
+from fedge_learning.network import Named, Network
+from fedge_learning.routine import Routine
+
+COUNTS = "local/finetune/counts"
+SMOOTHING = 0.1
+PRESENT = 3  # samples of a class, below which the global model speaks for it
+COUNTED = 5000  # samples
+
+
+def local_tensors(network: Network, job: Job) -> list[str]:
+    found = (method.local(network, job, settings) for method, settings in methods_of(job) if method.local)
+    return list(dict.fromkeys(name for names in found for name in names))
+
+
+def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
+    """The routine, and the tensors that it rewrites."""
+    settings, local, model = job.personal, local_tensors(network, job), network.tensors()
+    chosen = tuning.within(network, settings.layers, "personal.layers") if settings.layers else network.trained
+    names = [name for name in network.trained if name in local or (settings.finetune and name in chosen)]
+    if not names and not local:
+        raise JobError("personal.finetune finds no parameter to train; see personal.layers")
+    statistics = [name for name in network.statistics if name in local]
+    offsets = {OWN + name: torch.zeros_like(model[name]) for name in names if name in local}
+
+    def own(tensors: Named) -> dict[str, Tensor]:
+        return {name: tensors[name] + tensors[OWN + name] for name in names if name in local}
+
+    def counts(tensors: Named) -> dict[str, Tensor]:
+        return {COUNTS: tensors["batch/mask"] @ network.task.targets(tensors)}
+
+    def loss(tensors: Named) -> Tensor:
+        """Running statistics stay as they are, since a board's batches may lack classes."""
+        scores, _ = network(tensors, tensors["batch/x"], train=False)
+        if needs_classes(job):
+            return network.task.losses(tensors, scores).mean()
+        with torch.no_grad():
+            before, _ = network(tuning.as_it_came(tensors, [*names, *statistics]), tensors["batch/x"], train=False)
+        present = (tensors[COUNTS] >= PRESENT).float()
+        labels, left = network.task.targets(tensors), before.softmax(1) * (1 - present)
+        aims = (1 - SMOOTHING) * labels + SMOOTHING * present / network.task.outputs
+        aims = left + (1 - left.sum(1, keepdim=True)) * aims / aims.sum(1, keepdim=True)
+        return -(aims * scores.log_softmax(1)).sum(1).mean()
+
+    routine = Routine(tensors=offsets) + tuning.once("own_layers", own) if offsets else Routine()
+    routine += tuning.restating("own_statistics", network, statistics)
+    if names and not needs_classes(job):
+        routine += tuning.adding("own_classes", counts, {COUNTS: torch.zeros(network.task.outputs)}, COUNTED)
+    if names:
+        lr = settings.lr or tuning.usual_lr(job)
+        routine += tuning.descent("finetune", network, job, names, loss, settings.steps, lr)
+    return routine, [*names, *statistics]
