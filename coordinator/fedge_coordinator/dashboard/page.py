@@ -9,6 +9,7 @@ from base64 import b64encode
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 
 from msgspec import json
@@ -24,7 +25,7 @@ def library() -> bytes:
         package = distribution("bokeh")  # which is never imported
     except PackageNotFoundError:
         raise ModuleNotFoundError("No module named 'bokeh'", name="bokeh") from None
-    return b"\n".join(package.locate_file(name).read_bytes() for name in LIBRARY)
+    return b"\n".join(Path(str(package.locate_file(name))).read_bytes() for name in LIBRARY)
 
 
 def page(view: FleetView | ComparisonView | None = None) -> bytes:

@@ -79,7 +79,7 @@ class Viewer:
         with Reader(self.folder) as reader, reader.transaction(writes=False):
             found, runs = status(reader, number), reader.titles(MOST_RUNS)
             state = reader.run(found.run).state if found.run else None
-            run = state and _run(state, self._course(reader, state.number))
+            run = _run(state, self._course(reader, state.number)) if state else None
         devices = rows(found, state.members if state else {})
         return FleetView(replace(found, devices=[], untrained=[]), devices, run, runs, self._compared, MEASURES)
 
@@ -109,7 +109,7 @@ class Viewer:
             return reader.titles(MOST_RUNS)
 
     def _course(self, reader: Reader, number: int) -> Course:
-        course = self._courses[number] = self._courses.pop(number, None) or Course(number)
+        course = self._courses[number] = self._courses.pop(number, Course(number))
         if len(self._courses) > KEPT:
             del self._courses[next(iter(self._courses))]
         course.catch_up(reader)
