@@ -61,7 +61,7 @@ def run(source: Path, graphs: Path, row: str, seed: int, settings: dict, tune: b
         status = fedge.Fleet(Path(folder, "fleet")).simulate(job, Path(folder, "data"), processes=1)
     found = {name: 100 * status.holdout[name] for name in ("map", "map50")}
     found |= {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_seconds": time.process_time() - began}
-    print(row, seed, settings, {name: round(value, 2) for name, value in found.items()}, flush=True)
+    print(row, seed, {name: round(value, 2) for name, value in found.items()}, flush=True)
     return found
 
 
