@@ -22,8 +22,9 @@ from fedge_core.job_file import changed, value_of
 DEVICES = 4
 JOB = {
     "name": "bccd",
-    "data": {"kind": "images", "task": "detection", "shape": [3, 192, 256], "classes": ["RBC", "WBC", "Platelets"]},
-    "training": {"rounds": 60, "batch_size": 4, "schedule": "sync"},
+    "data": {"kind": "images", "task": "detection", "shape": [3, 144, 192], "classes": ["RBC", "WBC", "Platelets"]},
+    "training": {"rounds": 50, "schedule": "sync"},
+    "methods": {"randomize": {"flip": True}},
     "evaluation": {"holdout": ["test"], "validation": 0.0},
     "export": {"calibrate": False},
 }

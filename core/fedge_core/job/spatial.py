@@ -8,7 +8,10 @@ from fedge_core.job.privacy import Privacy
 from fedge_core.tasks import TASKS
 
 # Each image teaches much and a device has few, so many small steps do best. With no norm layers, those need Adam.
-DEFAULTS: dict[str, dict[str, Any]] = {"segmentation": {"training.batch_size": 8, "training.optimizer": "adamw"}}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "segmentation": {"training.batch_size": 8, "training.optimizer": "adamw"},
+    "detection": {"training.batch_size": 4, "training.optimizer": "adamw"},
+}
 
 
 def defaults(task: object, privacy: Privacy) -> dict[str, Any]:

@@ -63,7 +63,13 @@ class Boxes(Annotator):
         label[:, CLASS], label[: len(rows)] = EMPTY, rows
         return label, int(np.bincount(rows[:, CLASS].astype(np.int64), minlength=1).argmax())
 
-    def named(self, file: Source) -> BoxFile:
+    def values(self, file: Source) -> list[str]:
+        try:
+            return [] if MASKS.search(file.name.lower()) else [str(box.label) for box in self._named(file).boxes]
+        except Faulty as fault:
+            raise file.error(fault.reason, line=fault.line) from None
+
+    def _named(self, file: Source) -> BoxFile:
         """With names in place of YOLO's numbers."""
         listed = self._lists.of(file) if file.name.lower().endswith(".txt") else None
         found = box_file(file, poses=bool(listed and listed.poses))
@@ -82,7 +88,7 @@ class Boxes(Annotator):
 
     def _rows(self, reading: Reading, file: Source, picture: images.Picture) -> NDArray[np.float64]:
         assert reading.labels
-        found, size = self.named(file), np.array([picture.width, picture.height])
+        found, size = self._named(file), np.array([picture.width, picture.height])
         rows = np.zeros((len(found.boxes), COLUMNS))
         corners = np.reshape([box.corners for box in found.boxes], (-1, 2, 2))
         corners = (_in_fractions(corners, found.size, picture, reading, file) if found.in_pixels else corners).clip(

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from fedge_core.description import Description
 from fedge_core.errors import DataError
-from fedge_learning.advice import masks
+from fedge_learning.advice import boxes, masks
 from fedge_learning.advice.pool import Pool
 from fedge_learning.advice.sheet import Sheet
 from fedge_learning.advice.target import Target
 
 # By task: what writes the classes, the shape, the model and the training.
-WRITERS: dict[str, Callable[[Sheet, Pool], None]] = {"segmentation": masks.write}
+WRITERS: dict[str, Callable[[Sheet, Pool], None]] = {"segmentation": masks.write, "detection": boxes.write}
 
 
 def task_of(devices: Mapping[str, Description], asked: str | None, folders: bool) -> str | None:
