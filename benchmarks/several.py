@@ -1,11 +1,12 @@
 """Runs with several models, in simulation, beside one global model and beside training alone.
 
-    python benchmarks/several.py --data FOLDER [--tables clusters,architectures] [--seeds 0,1,2] [--out FILE]
+    python benchmarks/several.py --data FOLDER [--tables clusters,starts,architectures] [--seeds 0,1,2] [--out FILE]
 
 FOLDER holds `mnist` and `hapt`.
 
 clusters       MNIST at four right angles. Each has 10 training devices of 300 digits from the training set, and one
                held-out device of 1,000 from the test set. A device that is alone is scored on the one of its angle.
+starts         The clusters alone, after 5 rounds, on three more seeds for each; also with few digits.
 architectures  HAPT's 21 training subjects are dealt to three architectures. Each model is scored on all 9 held-out
                subjects. Then the same again, where the devices of each architecture never see one of the classes.
 """
@@ -14,6 +15,7 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import product
 from math import comb
 from pathlib import Path
 
@@ -50,9 +52,9 @@ ARCHITECTURES = {
 LACKED = "walking_upstairs", "sitting", "walking_downstairs"
 
 
-def write_angles(mnist: Path, folder: Path, seed: int) -> Path:
+def write_angles(mnist: Path, folder: Path, seed: int, digits: int = DIGITS) -> Path:
     random = np.random.default_rng(seed)
-    for part, name, count, size in ("train", "{}-{}", DEVICES, DIGITS), ("t10k", "unseen-{}", 1, TESTED):
+    for part, name, count, size in ("train", "{}-{}", DEVICES, digits), ("t10k", "unseen-{}", 1, TESTED):
         x, y = datasets.mnist(mnist, part)
         for angle, shares in zip(ANGLES, random.choice(len(y), (len(ANGLES), count, size), False), strict=True):
             for number, rows in enumerate(shares):
@@ -61,8 +63,9 @@ def write_angles(mnist: Path, folder: Path, seed: int) -> Path:
     return folder
 
 
-def adjusted_rand(pairs: list[tuple[str, str]]) -> float:
+def adjusted_rand(status: Status) -> float:
     """Hubert and Arabie (1985), of each device's true and found cluster."""
+    pairs = [(one.name.removeprefix("unseen-").partition("-")[0], one.model) for one in status.devices]
     both, true, found = (sum(comb(n, 2) for n in Counter(each).values()) for each in (pairs, *zip(*pairs, strict=True)))
     expected = true * found / comb(len(pairs), 2)
     return (both - expected) / ((true + found) / 2 - expected)
@@ -85,11 +88,18 @@ def cluster_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, 
     for name, settings in {"4 clusters": {"clusters.count": 4}, "one model": {}}.items():
         status = simulated(scratch / "digits", job, angles, settings)
         row = {"accuracy": 100 * status.holdout["accuracy"], "megabytes": (status.bytes_up + status.bytes_down) / 1e6}
-        pairs = [(one.name.removeprefix("unseen-").partition("-")[0], one.model) for one in status.devices]
-        yield name, row | {"adjusted_rand": adjusted_rand(pairs)}
+        yield name, row | {"adjusted_rand": adjusted_rand(status)}
     angle = ANGLES[seed % len(ANGLES)]
     status = simulated(scratch / "digits", job, angles, alone([f"{angle}-0"], job.training.rounds))
     yield "a device alone", {"accuracy": 100 * status.holdout_domains[f"unseen-{angle}"]["accuracy"]}
+
+
+def start_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, Row]]:
+    for own, digits in product(range(3 * seed + 3, 3 * seed + 6), (DIGITS, 60)):
+        angles = write_angles(data / "mnist", scratch / f"angles{own}-{digits}", own, digits)
+        settings = {"seed": own, "clusters.count": 4, "training.rounds": 5}
+        status = simulated(scratch / "digits", parse_job(DIGITS_JOB), angles, settings)
+        yield f"5 rounds, {digits} digits a device", {"adjusted_rand": adjusted_rand(status)}
 
 
 def write_lacking(hapt: Path, folder: Path, job: Job) -> Path:
@@ -163,15 +173,19 @@ def summed_up(trials: list[tuple[str, Row]]) -> list[Row]:
 
 def main() -> None:
     parser = report.parser(__doc__, "the folder that holds mnist and hapt")
-    parser.add_argument("--tables", default="clusters,architectures")
+    parser.add_argument("--tables", default="clusters,starts,architectures")
     parser.add_argument("--seeds", default="0,1,2")
     arguments, rows = parser.parse_args(), []
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         for table in arguments.tables.split(","):
-            trials = {"clusters": cluster_trials, "architectures": architecture_trials}[table]
+            trials = {"clusters": cluster_trials, "starts": start_trials, "architectures": architecture_trials}[table]
             seeds = map(int, arguments.seeds.split(","))
-            rows += summed_up([trial for seed in seeds for trial in trials(arguments.data, Path(scratch), seed)])
+            found = []
+            for trial in (trial for seed in seeds for trial in trials(arguments.data, Path(scratch), seed)):
+                print(*trial, flush=True)
+                found.append(trial)
+            rows += summed_up(found)
     report.write("several", rows, arguments.out)
 
 

@@ -159,7 +159,7 @@ def parse_section(table: Mapping[str, Any], section: type[S], prefix: str) -> S:
         problem, _, where = str(error).partition(" - at `$.")
         key = prefix + where.rstrip("`")
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-            raise JobError(f"{key}.{missing[1]} is missing".lstrip(".")) from None
+            raise JobError(f"{key.rstrip('.')}.{missing[1]} is missing".lstrip(".")) from None
         if not problem.startswith("Expected"):
             raise JobError(problem) from None
         for word, plain in PLAIN_WORDS.items():

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fedge_core.codings import Exact
 from fedge_core.plan import MIN_SAMPLES, Stage, Upload
 from fedge_core.tensors import Tensors
-from fedge_learning.front import LIMIT, MEAN, STD
+from fedge_learning.front import MEAN, STD, Front
 from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine
 
@@ -31,7 +31,7 @@ STEPS, RATE = 60, 0.15
 def device(network: Network) -> Routine:
     def add(tensors: Named) -> dict[str, Tensor]:
         x = tensors["batch/x"]
-        plain = _plain(((x - tensors[MEAN]) / tensors[STD]).clamp(-tensors[LIMIT], tensors[LIMIT]))
+        plain = _plain(Front.scaled(network.front, tensors, network.front.filled(tensors, x)))
         figures = torch.cat([plain, plain * plain, *_layers(network, tensors, x)], 1)
         labels = (network.task.targets(tensors) * tensors["batch/mask"][:, None]).T
         return {SUMS: tensors[SUMS] + labels @ figures, COUNTS: tensors[COUNTS] + labels.sum(1, keepdim=True)}
@@ -45,9 +45,9 @@ def device(network: Network) -> Routine:
         width = 2 * _plain(x).shape[1] + sum(block.shape[1] for block in _layers(network, network.tensors(), x))
     sums = {SUMS: torch.zeros(network.task.outputs, width), COUNTS: torch.zeros(network.task.outputs, 1)}
     return Routine(
-        {"prototypes": add, "withhold": withhold},
+        {"prototypes": add, "prototypes_withheld": withhold},
         sums,
-        (Stage("prototypes", "train", most=MOST_SAMPLES), Stage("withhold")),
+        (Stage("prototypes", "train", most=MOST_SAMPLES), Stage("prototypes_withheld")),
         tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in sums),
     )
 

@@ -38,7 +38,7 @@ LOOK = 0.1  # seconds between looks at whether the examples are made
 
 
 class _Taught:
-    """A `Learner` that gives a share of each round's mean update to a lesson."""
+    """A `Learner` that adds a share of a lesson to each round's mean update."""
 
     def __init__(self, learner: Learner, share: float, lesson: Callable[[Tally], Tensors]) -> None:
         self._learner, self._share, self._lesson = learner, np.float32(share), lesson
@@ -49,7 +49,7 @@ class _Taught:
     def propose(self, plan: PlanName, tally: Tally) -> Proposal:
         changes = self._lesson(tally) if plan == "train" else {}
         totals = {
-            name: total + self._share * (changes[name] - total) if name in changes else total
+            name: total + self._share * changes[name] if name in changes else total
             for name, total in tally.totals.items()
         }
         return self._learner.propose(plan, replace(tally, totals=totals))

@@ -18,7 +18,7 @@ from fedge_core.plan import unpack_program
 from fedge_learning.source import Source
 from fedge_learning.teaching import JobTeacher
 
-SHARE = 0.35  # of teaching, by default
+SHARE = 0.5  # of teaching, by default
 MOST_VALUES = 1 << 14  # in a sample
 
 Earlier = tuple[Path, int] | None  # the folder and the run that `model.weights` names

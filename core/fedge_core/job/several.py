@@ -30,7 +30,7 @@ class Clusters(Section, frozen=True, kw_only=True):
 
 
 class Teaching(Section, frozen=True, kw_only=True):
-    share: Annotated[float, Meta(ge=0, le=0.9)] | None = None  # of a round's step, that comes from the other models
+    share: Annotated[float, Meta(ge=0, le=1)] | None = None  # the weight of a lesson; the devices' mean has 1
 
 
 class Architecture(Section, frozen=True, kw_only=True):
