@@ -22,12 +22,12 @@ DRIVES, UNSEEN = ("0001TP", "0006R0", "0016E5"), "Seq05VD"
 METRICS = "miou", "dice", "pixel_accuracy"
 JOB = {
     "name": "camvid",
-    "data": {"kind": "images", "task": "segmentation", "shape": [3, 72, 96], "classes": CLASSES, "void": [11]},
-    "training": {"rounds": 50, "schedule": "sync"},
+    "data": {"kind": "images", "task": "segmentation", "shape": [3, 48, 64], "classes": CLASSES, "void": [11]},
+    "training": {"rounds": 100, "schedule": "sync"},
     "methods": {"randomize": {"flip": True}},
     "evaluation": {"holdout": [UNSEEN]},
 }
-ONE_DEVICE = {"training": {"lr": 0.002, "server_momentum": 0.0}, "wire": {"compression": "none"}}
+ONE_DEVICE = {"training": {"lr": 0.004, "server_momentum": 0.0}, "wire": {"compression": "none"}}
 POOLED = {"simulation": {"partition": "iid", "devices": 1}}
 
 
@@ -39,6 +39,7 @@ def run(data: Path, seed: int, *changes: dict) -> dict:
         began = time.process_time()
         status = Fleet(folder).simulate(parse_job(table), data, processes=1)
         found = {metric: 100 * status.holdout[metric] for metric in METRICS}
+        found["validation_miou"] = 100 * status.validation["miou"]
         found |= {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_s": time.process_time() - began}
     print(seed, changes, found, flush=True)
     return found
@@ -60,11 +61,9 @@ def main() -> None:
         "pooled": {"pooled": [ONE_DEVICE, POOLED]},
         "alone": {f"{drive} alone": [ONE_DEVICE, {"training": {"only": [drive]}}] for drive in DRIVES},
     }
-    found = [
-        summary(name, [run(arguments.data, seed, *changes) for seed in range(arguments.seeds)])
-        for row in arguments.rows.split(",")
-        for name, changes in rows[row].items()
-    ]
+    asked = {name: changes for row in arguments.rows.split(",") for name, changes in rows[row].items()}
+    runs = [{name: run(arguments.data, seed, *asked[name]) for name in asked} for seed in range(arguments.seeds)]
+    found = [summary(name, [each[name] for each in runs]) for name in asked]
     report.write("segmentation", found, arguments.out)
 
 
