@@ -47,3 +47,9 @@ def _surveyed(annotator: Annotator) -> Annotations | None:
         most=1 << (most - 1).bit_length(),
         problems=(*faults, *notes.sentences()),
     )
+
+
+def are_apart(data: Path, spec: Data) -> bool:
+    """Whether images have their labels in another of these subfolders, which are then no devices."""
+    files = annotator.files if (annotator := annotator_for(data, spec)) else {}
+    return 2 * sum(image.partition("/")[0] != file.name.partition("/")[0] for image, file in files.items()) > len(files)

@@ -64,7 +64,8 @@ def decoded(path: Path, spec: Data) -> Picture:
             if image.format == "PNG":
                 turn = TURNS.get(image.getexif().get(ORIENTATION))
             values = fitted(image if turn is None else image.transpose(turn), channels, height, width, is_whole(spec))
-            return Picture(values, *(size[::-1] if turn in SIDEWAYS else size), turn)
+            across, down = size[::-1] if turn in SIDEWAYS else size
+            return Picture(values, across, down, turn)
         except Image.DecompressionBombError:
             raise Unreadable(f"of over {MOST_PIXELS // 10**6} million pixels") from None
         except (OSError, ValueError, SyntaxError, EOFError):

@@ -91,7 +91,7 @@ class Legend:
 
 
 def patches(mask: "Image") -> list[int]:
-    """The values that cover some area, as a job would list them. None if it looks like a photograph."""
+    """The values that cover some area, as a job would list them. Empty if it looks like a photograph."""
     small, lossy = shrunk(mask, (min(mask.width, LOOKED_AT), min(mask.height, LOOKED_AT))), mask.format == "JPEG"
     if _cut_out(small) is not None:
         return [0, 255]
@@ -111,7 +111,7 @@ def _is_shade(values: Integers) -> NDArray[np.bool_]:
 def _flat(values: Integers) -> Integers:
     """Those of the pixels that are the same as the next one down and the next across."""
     inner = values[:-1, :-1]
-    return inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])]
+    return np.asarray(inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])])
 
 
 def _has_greys(mask: "Image") -> bool:
@@ -130,14 +130,13 @@ def shrunk(mask: "Image", size: tuple[int, ...], turn: int | None = None) -> "Im
 def colours(mask: "Image") -> Integers:
     """What is transparent is black."""
     rgba = np.asarray(mask.convert("RGBA"), np.int64)
-    found: Integers = COLOURED + (rgba[..., :3] @ [1 << 16, 1 << 8, 1]) * (rgba[..., 3] > 127)
-    return found
+    return np.asarray(COLOURED + (rgba[..., :3] @ [1 << 16, 1 << 8, 1]) * (rgba[..., 3] > 127), np.int64)
 
 
 def numbers(mask: "Image", *, lossy: bool = False) -> Integers:
     """A grey mask's values, in however many channels it is stored. Any other's colours."""
     if mask.mode.startswith(("I", "F")):
-        return np.nan_to_num(np.asarray(mask), nan=VOID).round().clip(-(2**31), 2**31).astype(np.int64)
+        return np.asarray(np.nan_to_num(np.asarray(mask), nan=VOID).round().clip(-(2**31), 2**31), np.int64)
     found = colours(mask)
     channels = _channels(found)
     return channels[..., 1] if np.ptp(channels, axis=-1).max() <= BLUR * lossy else found
@@ -153,4 +152,4 @@ def _cut_out(mask: "Image") -> Integers | None:
 
 
 def _channels(colours: Integers) -> Integers:
-    return colours[..., None] >> np.array([16, 8, 0]) & 255
+    return np.asarray(colours[..., None] >> np.array([16, 8, 0]) & 255)

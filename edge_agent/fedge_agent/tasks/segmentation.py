@@ -42,16 +42,16 @@ class Segmentation:
             return None
         mask = np.asarray(Image.open(BytesIO(prediction.mask), formats=["PNG"]))
         names = [name.strip().casefold() for name in prediction.shares]
-        return _checksums(names)[_on_grid(mask, SHADOW_GRID)].tobytes()
+        return _checksums(names).take(_on_grid(mask, SHADOW_GRID)).tobytes()
 
     def apart(self, one: bytes, other: bytes) -> float:
         return float(np.mean(np.frombuffer(one, np.uint32) != np.frombuffer(other, np.uint32)))
 
     def decided(self, outputs: Mapping[str, Floats]) -> Targets:
-        return _checksums(names_of(self._spec))[_on_grid(outputs["probabilities"], CANARY_GRID).argmax(1)]
+        return _checksums(names_of(self._spec)).take(_on_grid(outputs["probabilities"], CANARY_GRID).argmax(1))
 
     def truths(self, labels: Targets) -> Targets:
-        return _checksums(names_of(self._spec))[_on_grid(labels, CANARY_GRID)]
+        return _checksums(names_of(self._spec)).take(_on_grid(labels, CANARY_GRID))
 
     def errors(self, answers: Targets, truths: Targets) -> Errors:
         """1 less each image's own mIoU. By pixels alone, a model that misses every small defect would pass."""

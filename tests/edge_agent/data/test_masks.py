@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from PIL import Image, ImageFilter
 
 import shapes
 from fedge_agent.data import files, spool
+from fedge_agent.serving.cutting import Frames
 from fedge_core.errors import DataError, JobError
 from shapes import COLOURS, save
 
@@ -198,3 +200,12 @@ def test_masks_stay_on_disk_and_one_that_changes_is_read_again(tmp_path, monkeyp
 def test_a_job_that_does_not_say_what_masks_mean_is_refused(data, cause):
     with pytest.raises(JobError, match=cause):
         spec(**data)
+
+
+def test_a_cameras_frame_is_stretched_as_a_file_is(tmp_path):
+    save(tmp_path / "a.jpg", PIXELS)
+    save(tmp_path / "a.png", MASK)
+    cutter = Frames()
+    cutter.suit(spec(shape=[3, 36, 16]))
+    _, x = cutter.push(1, SimpleNamespace(data=(tmp_path / "a.jpg").read_bytes()))
+    np.testing.assert_array_equal(x, loaded(tmp_path, shape=[3, 36, 16])[0])
