@@ -7,6 +7,8 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+from msgspec.structs import replace
+
 from fedge import exports, rollouts, waiting
 from fedge.showing import Showing
 from fedge.upkeep import Upkeep
@@ -14,6 +16,7 @@ from fedge_agent.data.own import Reader
 from fedge_coordinator import enrolment, labelling, submission
 from fedge_coordinator.asking import WAIT
 from fedge_coordinator.comparison.records import BASELINES, POOLED, Comparison, Design, Follower, Settings
+from fedge_coordinator.continual.record import is_latest_cycle
 from fedge_coordinator.expiry import LIFE, seconds_in
 from fedge_coordinator.labelling import Labelled, When
 from fedge_coordinator.records import Entry, Watcher
@@ -22,6 +25,7 @@ from fedge_coordinator.status import Status, status
 from fedge_coordinator.store import ONE_AT_A_TIME, Store
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
+from fedge_core.job.continual import Continual
 from fedge_core.job_file import load_job
 from fedge_core.tasks import TASKS
 from fedge_core.tenancy import require_vacant
@@ -149,9 +153,9 @@ class Fleet(Showing, Upkeep):
                     submission.take_over(store, number)
                 elif once:
                     number = store.run().state.number
-                start = partial(Service, store, server.send, watcher)
+                start, stands = partial(Service, store, server.send, watcher), is_latest_cycle(store, number)
                 endure(store, server, start, stop or Event(), number if once else None)
-            return status(store, number if once else None)
+            return status(store, number if once and not stands else None)
 
     def simulate(
         self,
@@ -195,7 +199,7 @@ class Fleet(Showing, Upkeep):
         from fedge_sim.simulation import paths_in
         from fedge_sim.trials import in_simulation
 
-        job = _loaded(job)
+        job = replace(_loaded(job), continual=Continual())
         if data is None:
             if processes:
                 raise FedgeError("--processes is for a simulation, so it goes with --data")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import ceil
 
 from fedge import rollouts, scores
+from fedge_coordinator.continual.record import ContinualStatus
 from fedge_coordinator.remarks import remarks
 from fedge_coordinator.rollout_status import RolloutStatus
 from fedge_coordinator.status import DeviceStatus, Status
@@ -67,7 +68,13 @@ def summary(status: Status) -> list[str]:
         traffic += f"; {status.bytes_float32 / total:.0f} times less than float32's {size(status.bytes_float32)}"
     if status.models:
         return [*lines, traffic, *_models(status)]
-    return [*lines, traffic, f"model       {status.parameters:,} parameters, sha256 {status.model_sha256}"]
+    lines += [traffic, f"model       {status.parameters:,} parameters, sha256 {status.model_sha256}"]
+    return lines + (_continual(status.continual) if status.continual else [])
+
+
+def _continual(found: ContinualStatus) -> list[str]:
+    more = found.verdict, found.run and f"its model is run {found.run}'s", found.deploy
+    return [f'standing    "{found.job}": {found.detail}', *(f"            {line}" for line in more if line)]
 
 
 def _models(status: Status) -> Iterable[str]:

@@ -11,7 +11,7 @@ from fedge_coordinator.planner import HEADERS
 from fedge_coordinator.records import Device, Entry, Member, RunState, Timing
 from fedge_coordinator.selection import take_turns
 from fedge_coordinator.variants import Variants
-from fedge_core.errors import FedgeError, printable
+from fedge_core.errors import FedgeError, listed, printable
 from fedge_core.learner import Proposal
 from fedge_core.messages import Result
 from fedge_core.plan import CALIBRATING
@@ -25,6 +25,8 @@ PARTIAL = (
 
 
 def take_note(state: RunState, proposal: Proposal) -> None:
+    if proposal.classes is not None:
+        _note_classes(state, proposal.classes)
     state.notes += proposal.notes
     for note in proposal.notes:
         log.warning(note)
@@ -33,6 +35,16 @@ def take_note(state: RunState, proposal: Proposal) -> None:
             state.members[name].remarks = remarks
             for remark in remarks:
                 log.warning("%s: %s", name, remark)
+
+
+def _note_classes(state: RunState, met: frozenset[str]) -> None:
+    """Validation could not show that a class with no samples has been lost, and neither could a canary."""
+    if state.job.replays and state.job.training.rounds and (lacking := sorted(state.known - met)):
+        raise FedgeError(
+            f"the model would forget {listed(lacking)}, of which no training device has or remembers a sample; "
+            "put some back, or take them out of data.classes. Boards remember under `fedge agent --remember 4MB`"
+        )
+    state.known |= met
 
 
 def note_pace(

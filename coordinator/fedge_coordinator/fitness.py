@@ -2,6 +2,7 @@
 
 import logging
 
+from fedge_coordinator.continual.record import meant
 from fedge_coordinator.records import Candidate, RunState
 from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
@@ -58,7 +59,7 @@ def exportable(
 ) -> tuple[RunState, dict[str, bytes]]:
     """A run and its blobs, or the reason that it has no such model. This is quick, since it needs no torch."""
     with store.transaction(writes=False):
-        state = store.run(number).state
+        state = store.run(number or meant(store)).state
         blobs = store.blobs(state.number)
     if state.state != "done" and not state.round:
         raise FedgeError(f"run {state.number} has not finished a round, so it has no model; --run names another")

@@ -10,8 +10,9 @@ import torch
 from fedge_coordinator import budget
 from fedge_coordinator.drafts import Draft
 from fedge_coordinator.freezing import freeze
-from fedge_coordinator.inheritance import from_run
+from fedge_coordinator.inheritance import from_run, job_of
 from fedge_coordinator.lineage import patch_name
+from fedge_coordinator.new_classes import against_forgetting, still_known
 from fedge_coordinator.quantizing import calibration_for
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.preparing import prepare_several
@@ -20,6 +21,7 @@ from fedge_core import tensors
 from fedge_core.backbone import blob_name, function_digest
 from fedge_core.codec import encode_pieces
 from fedge_core.errors import JobError
+from fedge_core.firsts import with_firsts
 from fedge_core.job import Job, Training, guarantees
 from fedge_core.plan import GLOBAL, Backbone, Form, pack_program
 from fedge_learning.choice import settled
@@ -38,6 +40,7 @@ MAX_BATCH_VALUES = 1 << 28
 
 def prepare(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> tuple[RunState, dict[str, bytes]]:
     guarantees.require(asked)
+    asked = against_forgetting(asked, job_of(*earlier) if earlier else None)
     one = partial(_prepare_one, cache=cache)
     return prepare_several(asked, earlier, one) if asked.has_several else one(asked, earlier)
 
@@ -88,7 +91,7 @@ def _prepare(
         found, mismatches, parent = from_run(network, job, backbone, *earlier)
     else:
         found, mismatches = matching(network, read_weights(Path(job.model.weights))) if job.model.weights else ({}, [])
-    values |= found
+    values = with_firsts(values | found)
 
     arrays = {name: value.numpy() for name, value in values.items()}
     program = Draft(network, job, source, Form(), backbone).program(cache, values)
@@ -101,6 +104,7 @@ def _prepare(
         normalizes=job.data.normalize and MEAN not in found,
         notes=(*notes, *mismatches, *advice(job)),
         taught=parent.taught if parent else set(),
+        known=still_known(parent, job) if parent else set(),
         earlier=parent.stints if parent else (),
         budget=budget.opened(job, parent),
         series=secrets.randbits(31) | 1 << 31,

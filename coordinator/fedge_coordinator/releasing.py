@@ -67,6 +67,7 @@ def packed(
         parts=tuple(sha256(part).digest() for part in parts),
         data=data,
         validation=run.job.evaluation.validation,
+        continues=run.job.continues,
         spread=spread,
         reference=reference_of(model, data, values, TOLERANCE[precision] * (spread or 1.0)),
     )

@@ -50,11 +50,11 @@ class Server:
         self._inbox.put(call)
 
     def serve(self, service: Service, stop: Event, *, until: int | None = None) -> None:
-        """Until `stop` is set, or the run numbered `until` has left the queue."""
+        """Until `stop` is set, or the run numbered `until` is over."""
         next_tick = 0.0
         devices = service.machine.devices  # empty until the store has been read
         self._inbox.enrolled = lambda topic: not devices or _name_in(topic) in devices
-        while not stop.is_set() and (until is None or until in service.queue):
+        while not stop.is_set() and (until is None or service.is_at(until)):
             if event := self._take(min(next_tick, service.wake_at) - monotonic()):
                 with service.batch(began := monotonic()):
                     while event:

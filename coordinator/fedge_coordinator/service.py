@@ -13,6 +13,8 @@ from time import time
 from fedge_coordinator import expiry
 from fedge_coordinator.admission import TWIN, Admitted, Mismatched, Twinned
 from fedge_coordinator.calibration import CalibratedRun, Finding
+from fedge_coordinator.continual.census import Census
+from fedge_coordinator.continual.steward import Steward
 from fedge_coordinator.machine import Coordinator, Effect, Presence, Send, Stood
 from fedge_coordinator.masking.run import MaskedRun
 from fedge_coordinator.records import Device, Entry, RunState, Watcher
@@ -78,6 +80,12 @@ class Service:
         self._admitted: list[Device] = []
         self._unsent: list[Send] = []
         self._batching = False
+        self.census = Census(store)
+        self._steward = None if store.get("simulated") else Steward(store, self.machine, self.census)
+
+    def is_at(self, number: int) -> bool:
+        """Whether that run has yet to end, or the cycle that is waited for in its place."""
+        return number in self.queue or bool(self._steward and self._steward.holds(number))
 
     @contextmanager
     def batch(self, now: float) -> Iterator[None]:
@@ -115,6 +123,7 @@ class Service:
         if now >= self._reviewed + REVIEW:
             self._reviewed = now
             self._fresh |= expiry.review(self._store)
+        self._fresh |= bool(self._steward and self._steward.attend(now))
         self._follow_store(now)
         self._carry_out(self.machine.tick(now))
         if now >= self._gathered + GATHER * len(self._shown):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fedge_coordinator import consent
 from fedge_coordinator.alerts import alerts
+from fedge_coordinator.continual.record import ContinualStatus, continual_status
 from fedge_coordinator.records import Member, RunState, Score, State
 from fedge_coordinator.rollout import RolloutState
 from fedge_coordinator.rollout_status import RolloutStatus, remark, rollout_status
@@ -116,6 +117,7 @@ class Status(Struct, frozen=True, kw_only=True):
     trainers: int = 0  # of those, the ones that are neither held out nor revoked
     untrained: list[str] = field(default_factory=list)  # the trainers of which no update has counted
     rollout: RolloutStatus | None = None
+    continual: ContinualStatus | None = None
     devices: list[DeviceStatus] = field(default_factory=list)
 
 
@@ -125,7 +127,7 @@ def status(store: Store, number: int | None = None, most: int | None = None) -> 
     with store.transaction(writes=False):
         stored = store.run(number) if number is not None or store.runs() else None
         fleet = _fleet(store, stored.state if stored else None, attended, most) if most != 0 else Status()
-        queue = store.queue()
+        fleet, queue = replace(fleet, continual=continual_status(store, attended)), store.queue()
     if not stored:
         detail = f"run {queue[0]} is a trial of `fedge compare`" if queue else "no job has been submitted"
         return replace(fleet, detail=detail, simulated=simulated, coordinator=attended)

@@ -23,7 +23,7 @@ from fedge_core.errors import FedgeError
 from fedge_core.messages import Condition, Standing
 from fedge_core.plan import BACKBONE
 from fedge_core.release import identity
-from fedge_core.requests import Describe, Finding, Label
+from fedge_core.requests import Asks, Finding
 from fedge_core.room import lacks_room
 from fedge_core.tenancy import is_occupied, occupying
 
@@ -248,7 +248,7 @@ class Store:
         audience = msgpack.decode(record, type=Audience) if record else None
         return Release([data for (data,) in rows], msgpack.decode(taught, type=frozenset[str] | None), audience)
 
-    def add_request(self, device: str, asks: Label | Describe) -> int:
+    def add_request(self, device: str, asks: Asks) -> int:
         query = "INSERT INTO requests (device, asks) VALUES (?, ?)"
         return self._db.execute(query, (device, msgpack.encode(asks))).lastrowid or 0
 
@@ -260,7 +260,7 @@ class Store:
 
     def requests(self, numbers: range = range(2**62), *, waiting: bool = False) -> list[Posted]:
         query = f"SELECT * FROM requests WHERE number >= ? AND number < ? {'AND finding IS NULL' * waiting} ORDER BY 1"
-        asking, found = msgpack.Decoder(Label | Describe), msgpack.Decoder(Finding)
+        asking, found = msgpack.Decoder(Asks), msgpack.Decoder(Finding)
         return [
             Posted(number, device, asking.decode(asks), found.decode(finding) if finding else None)
             for number, device, asks, finding in self._db.execute(query, (numbers.start, numbers.stop))

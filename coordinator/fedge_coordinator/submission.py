@@ -8,11 +8,13 @@ from pathlib import Path
 from msgspec import json
 from msgspec.structs import replace
 
+from fedge_coordinator.continual import cycles
 from fedge_coordinator.database import FILE
 from fedge_coordinator.several.parts import blobs_of
 from fedge_coordinator.store import IMPORT, Store
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
+from fedge_core.job.continual import Continual
 from fedge_core.job.own_method import files_of
 from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_learning.backbones.files import backbone_files
@@ -23,8 +25,11 @@ log = logging.getLogger(__name__)
 def submit(store: Store, job: Job, *, again: bool = False, context: bytes = b"") -> int:
     """The number of the job's run, queued unless it is done. `context` is anything else that makes a run what it is."""
     earlier = earlier_run(store.folder, job)
-    digest = digest_of(job, earlier, context)
-    if not again and (number := store.find_run(digest)) and are_unchanged(imported(store, number, job)):
+    digest = digest_of(job, earlier, b"" if (stands := job.continual.stands) else context)
+    number = cycles.latest_of(store, digest) if stands else store.find_run(digest)
+    if not again and number and are_unchanged(imported(store, number, job)):
+        if stands:
+            return cycles.resume(store, job.continual)
         _resume(store, number)
         return number
 
@@ -34,20 +39,23 @@ def submit(store: Store, job: Job, *, again: bool = False, context: bytes = b"")
     state, blobs = prepare(job, earlier, store.folder / "graphs")
     for note in state.notes:
         log.warning(note)
-    return store.add_run(digest, state, blobs)
+    return cycles.found(store, digest, state, blobs) if stands else store.add_run(digest, state, blobs)
 
 
 def take_over(store: Store, number: int) -> None:
     """Stop whatever is queued ahead of a run. A job named on the command line is the one that its user wants now."""
     queue = store.queue()
     for other in queue[: queue.index(number)] if number in queue else []:
+        cycles.stop(store, other)
         store.set_stopped(other, True)
         log.warning("run %d is stopped to make way for this job; submit its job again to resume it", other)
 
 
 def stop(store: Store, number: int | None) -> int:
-    """By default the run that is going."""
+    """By default the run that is going, or else the standing job. To stop a cycle is to stop its job."""
     with store.transaction():
+        if latest := cycles.stop(store, number):
+            return latest
         queue = store.queue()
         if number is None and not queue:
             raise FedgeError(f"no run is going in {store.folder}")
@@ -97,6 +105,8 @@ def digest_of(job: Job, earlier: tuple[Path, int] | None, context: bytes) -> byt
     files_named = files_of(job.training.method, job.own_methods).items()
     method = "+".join(f"{own.sha256}:{own.variable}" if own else entry for entry, own in files_named)
     job = replace(job, training=replace(job.training, method=method or None), own_methods=(), models=models)
+    if job.continual.stands:  # its settings can be changed as it goes
+        job = replace(job, continual=Continual(new_samples=1))
     placeless = replace(job, model=replace(model, name=model.name.removeprefix(model.file), weights=None))
     return sha256(json.encode([placeless, contents], order="deterministic")).digest()
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace as changed
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from fedge_agent import overtime
 from fedge_agent.batches import remarks
 from fedge_agent.carried import RESIDUAL, recalled, renewed
+from fedge_agent.continual.source import Keeper
 from fedge_agent.data.samples import Dataset
 from fedge_agent.discretion import UNFIT
 from fedge_agent.origins import Source
@@ -164,7 +166,10 @@ class Runner:
         if (job.privacy.per_sample and task.plan != "test") != bool(task.budget):
             raise PeerError("the task and its job disagree on sample-level privacy")
         spec = program.backbone.data if program.backbone else job.data
-        data = source.dataset(apart(spec) if task.budget else spec, job.evaluation.validation)
+        if isinstance(source, Keeper) and task.plan != "test" and not task.budget:
+            data = source.for_run(spec, job, task.series)
+        else:
+            data = source.dataset(apart(spec) if task.budget else spec, job.evaluation.validation)
         overtime.allow(job.training.deadline)
         samples: dict[Split, int] = {upload.over: len(getattr(data, upload.over)) for upload in plan.uploads}
         for split, count in samples.items():
@@ -177,7 +182,7 @@ class Runner:
             splits += tuple(stage.over for stage in plan.stages if stage.over)
             if not program.calibrates:
                 stopwatch.met(program, max(len(data.all), len(data.train) + len(data.validation)))
-            data = self._extractor.features(data, splits, partial(shelved, shelf))
+            data = changed(self._extractor.features(data, splits, partial(shelved, shelf)), practice=data.practice)
         return data, samples
 
 

@@ -69,7 +69,10 @@ class Stages:
             elif stage.steps and not spending:
                 self._train(stage, samples, None)
             elif stage.trains:
-                effort = self._train(stage, samples, spending)
+                lessons = (
+                    samples if data.practice is None or samples is not data.train else samples.where(data.practice)
+                )
+                effort = self._train(stage, lessons, spending)
             elif spending:
                 self._survey(stage, plan, spending)
             else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedge_agent.data.own import Reader
 from fedge_agent.onnx_engine import OnnxEngine
+from fedge_coordinator.continual import cycles
 from fedge_coordinator.enrolment import require_kind
 from fedge_coordinator.records import Watcher
 from fedge_coordinator.store import Store
@@ -18,6 +19,7 @@ from fedge_core.errors import DataError, FedgeError, JobError, listed, nearest
 from fedge_core.job import Job
 from fedge_core.job.own_method import files_of
 from fedge_core.tenancy import require_vacant
+from fedge_sim.cycling import keeping, next_cycle
 from fedge_sim.fleet import Board, VirtualFleet
 from fedge_sim.folders import Folder, close_all, subfolders
 from fedge_sim.pool import Deal
@@ -85,6 +87,11 @@ def simulate_data(
 ) -> int:
     if dask is not None and processes is not None:
         raise FedgeError("--processes is for this machine, so it cannot go with --dask")
+    if job.continual.stands and (dask is not None or job.simulation.partition or job.simulation.labels < 1):
+        raise JobError(
+            "a standing job's devices keep their own data and state, "
+            "so it cannot go with simulation.partition, simulation.labels or --dask"
+        )
     paths_in(Path(data), job)  # so that a wrong path leaves no new fleet behind
     require_vacant(folder, "give --dir another folder")
     with ExitStack() as stack:
@@ -92,6 +99,8 @@ def simulate_data(
         store = stack.enter_context(Store(folder, create=True))
         stack.callback(close_all)
         boards, digest = boards_in(data, job, folder.absolute() / "cache" if dask is None else None)
+        if dask is None and not isinstance(boards, Deal):
+            boards = keeping(boards, job, folder)
         return simulate(store, job, boards, digest, again, watcher, workers)
 
 
@@ -109,11 +118,13 @@ def simulate(
     require_kind(store, simulated=True)
     with store.claim("a simulation"):
         number = submit(store, job, again=again, context=data + repr(sorted(map(repr, profiles))).encode())
+        number = next_cycle(store, boards) if job.continual.stands else number
         take_over(store, number)
         if number in store.queue():
             if isinstance(boards, Deal):
                 _note_teachers(store, number, boards.pooled)
             VirtualFleet(store, boards, engine_for(job), workers=workers, watcher=watcher).run(number)
+        cycles.judge(store)
     return number
 
 

@@ -25,9 +25,10 @@ from fedge_coordinator.variants import only
 from fedge_core.backbone import blob_name
 from fedge_core.errors import FedgeError
 from fedge_core.plan import Program
-from fedge_core.requests import Finding
+from fedge_core.requests import CountNew, Finding
 from fedge_gateway import answer, releases
 from fedge_gateway.condition import of_site
+from fedge_gateway.counting import Counting
 from fedge_gateway.relay import Errand, Relay
 from fedge_gateway.vetting import vet
 
@@ -57,6 +58,7 @@ class Gateway(Service):
         releases.follow(holdings, store)
         self._updater.site = releases.site_of(store, {}, {})
         self._exam: Examine | None = None
+        self._counting: Counting | None = None
         self._agent = Agent(identity, folder.progress(), updater=self._updater, intake=folder.intake)
         self._relay: Relay | None = None
         self._memory = Hardware().memory()
@@ -128,6 +130,9 @@ class Gateway(Service):
         if self._exam and (found := releases.outcome(self._exam, self.machine.rollout.state)):
             self._exam = None
             self._act(self._agent.examined(found), now)
+        if (counting := self._counting) and (finding := counting.finding(now)):
+            self._counting = None
+            self._act(self._agent.attended(counting.request, finding, now), now)
         if self._updater.holdings.serial:
             site = releases.site_of(self._store, self.machine.online, self.machine.rollout.standings)
             self._act(self._agent.survey(site), now)
@@ -153,6 +158,9 @@ class Gateway(Service):
                         self._finish(Failed(work.task.serial, reason, reason), now)
                     except (FedgeError, ValueError) as error:  # the latter if the model that it holds is another shape
                         self._finish(Failed(work.task.serial, excerpt(error), excerpt(error)), now)
+                case Attend(request) if isinstance(request.asks, CountNew):
+                    self._counting = Counting(request, self.census, self.machine, now)
+                    self._fresh = True
                 case Attend(request):
                     finding = Finding("it is a gateway; give --dir its own folder, to reach the devices behind it")
                     self._act(self._agent.attended(request, finding, now), now)

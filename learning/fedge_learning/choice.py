@@ -100,6 +100,8 @@ def _named(name: str, key: str, job: Job) -> Method[Any]:
 
 
 def _clash(first: Method[Any], second: Method[Any]) -> str:
+    if first.beside_any or second.beside_any:
+        return ""
     if alone := [method.name for method in (first, second) if not method.steps]:
         return f"{alone[0]} takes no training steps, so there is nothing for another method to change"
     if {first.unlabelled, second.unlabelled} == {True, False}:

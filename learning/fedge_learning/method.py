@@ -70,6 +70,7 @@ class Method(Generic[S]):
     obstacle: Callable[[Job], str | None] | None = None  # why it cannot do a job, in words that follow its name
     steps: bool = True  # or else `before` is all of the round, and it goes with no other method
     unlabelled: bool | None = None  # true if it learns from `batch/u`, and false if every sample needs a label
+    beside_any: bool = False  # it changes only the data, so it goes even with one that takes no steps
     order: int = 0  # methods apply from the lowest on, and otherwise as the table lists them
 
 

@@ -10,13 +10,13 @@ from fedge_core.errors import JobError
 from fedge_learning.choice import settled
 from fedge_learning.methods import METHODS as EVERY_METHOD
 
-METHODS = [name for name in EVERY_METHOD if name not in ("mixture", "blackout")]  # which need other data
+METHODS = [name for name in EVERY_METHOD if name not in ("mixture", "blackout", "distill")]  # which need other jobs
 OPTIMIZERS, WEIGHTS = ("fedavgm", "fedadam", "fedyogi", "feddyn"), ("equal", "ga")
 UNLABELLED, LABELLED = ("pretrain", "consistency"), ("fedsr", "fediir", "fedadg", "fpl")
 LOCAL = "fedper", "fedbn"
 REFUSED = {
     *map(frozenset, [*combinations(OPTIMIZERS, 2), WEIGHTS, LOCAL, ("scaffold", "feddyn")]),
-    *(frozenset(("ridge", name)) for name in METHODS if name != "ridge"),
+    *(frozenset(("ridge", name)) for name in METHODS if name not in ("ridge", "replay")),
     *map(frozenset, product(UNLABELLED, LABELLED)),
 }
 # Between them, these hold every pair that is not refused. Each has the methods for few labels, or those that they bar.
@@ -38,6 +38,8 @@ def test_exactly_the_pairs_that_cannot_work_together_are_refused():
         if frozenset(pair) in REFUSED:
             with pytest.raises(JobError, match=f'"{pair[0]}" cannot go with "{pair[1]}": '):
                 method("+".join(pair))
+        elif pair == ("ridge", "replay"):
+            assert method("ridge+replay").rounds == 1
         else:
             assert any(set(pair) <= set(names) for names in LARGEST)
 

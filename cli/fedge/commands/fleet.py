@@ -24,7 +24,7 @@ from fedge_core.job_file import load_job
 @FLEET
 @BROKER
 @option("--listen", metavar="HOST:PORT", help="Where the embedded broker listens [default: 127.0.0.1:1883].")
-@option("--once", is_flag=True, help="Exit when the job ends, with status 0 only if it succeeded.")
+@option("--once", is_flag=True, help="Exit when the job or a cycle ends, with status 0 only if it succeeded.")
 @SET
 @AGAIN
 @DASHBOARD
@@ -129,11 +129,13 @@ def submit(job: Path, fleet: Fleet, overrides: Sequence[str], again: bool, wait:
 @FLEET
 @RUN
 def stop(fleet: Fleet, run: int | None) -> None:
-    """Stop the run that is going.
+    """Stop the run that is going, or the standing job.
 
     Submitting its job again resumes it.
     """
-    print(f"run {fleet.stop(run)} is stopped")
+    found = fleet.status(fleet.stop(run), most=0)
+    ended = found.continual and found.continual.state == "stopped" and not found.stopped
+    print(f'the standing job "{found.job}" is stopped' if ended else f"run {found.run} is stopped")
 
 
 @app.command()

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from fedge_core.job import several
 from fedge_core.job.aggregation import Aggregation
+from fedge_core.job.continual import REPLAY, Continual
 from fedge_core.job.data import Data
 from fedge_core.job.model import Model
-from fedge_core.job.own_method import OwnMethod
+from fedge_core.job.own_method import OwnMethod, entries
 from fedge_core.job.personal import Personal
 from fedge_core.job.privacy import Privacy
 from fedge_core.job.section import Count, Fraction, Positive, Section, Text, Whole
@@ -94,9 +95,11 @@ class Job(Section, frozen=True, kw_only=True):
     privacy: Privacy = field(default_factory=Privacy)
     personal: Personal = field(default_factory=Personal)
     export: Export = field(default_factory=Export)
+    continual: Continual = field(default_factory=Continual)
     simulation: Simulation = field(default_factory=Simulation)
 
     def __post_init__(self) -> None:
+        self.continual.require(self.privacy, self.evaluation.validation, self.export.calibrate, self.has_several)
         several.check(self.models, self.clusters, self.model)
         if self.clusters.count > 1 and self.training.rounds == 1:
             raise ValueError("clusters.count needs two rounds or more, as the first only finds the clusters")
@@ -119,6 +122,15 @@ class Job(Section, frozen=True, kw_only=True):
     def model_for(self, device: str, domain: str) -> str:
         """The name of a device's architecture."""
         return several.named_for({name: entry.devices for name, entry in self.models.items()}, device, domain) or MAIN
+
+    @property
+    def replays(self) -> bool:
+        return REPLAY in entries(self.training.method or "")
+
+    @property
+    def continues(self) -> bool:
+        """Whether its devices keep to a split that lasts from run to run."""
+        return self.continual.stands or self.replays
 
     def trains(self, device: str, domain: str) -> bool:
         return domain not in self.evaluation.holdout and (not self.training.only or device in self.training.only)

@@ -7,6 +7,7 @@ from fedge_learning.methods.bin import BIN
 from fedge_learning.methods.blackout import BLACKOUT
 from fedge_learning.methods.ccst import CCST
 from fedge_learning.methods.consistency import CONSISTENCY
+from fedge_learning.methods.distill import DISTILL
 from fedge_learning.methods.equal import EQUAL
 from fedge_learning.methods.fedadam import FEDADAM
 from fedge_learning.methods.fedadg import FEDADG
@@ -28,6 +29,7 @@ from fedge_learning.methods.mixture import MIXTURE
 from fedge_learning.methods.moon import MOON
 from fedge_learning.methods.pretrain import PRETRAIN
 from fedge_learning.methods.randomize import RANDOMIZE
+from fedge_learning.methods.replay import REPLAY
 from fedge_learning.methods.ridge import RIDGE
 from fedge_learning.methods.scaffold import SCAFFOLD
 from fedge_learning.methods.smoothing import SMOOTHING
@@ -68,6 +70,9 @@ _TABLE: list[Method[Any]] = [
     # Local layers
     FEDPER,
     FEDBN,
+    # Against forgetting
+    DISTILL,
+    REPLAY,
     # Aggregation
     EQUAL,
     GA,
