@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fedge_coordinator.status import Status
 from fedge_core.job.personal import ADAPTED, PERSONAL
-from fedge_core.tasks import METRICS, TASKS, Kind, scored_as
+from fedge_core.tasks import METRICS, TASKS, Kind, is_own, metric, scored_as
 
 MARGIN = 0.02  # by which a model must beat the trivial answer: in a share, such as accuracy, or as a share of its error
 
@@ -13,6 +13,7 @@ def metrics(values: Mapping[str, float]) -> str:
     kind = scored_as(values)
     parts = [_named(name, values[name], 2 if _pooled(values) else 1) for name in METRICS if name in values]
     parts += [f"R² {values['r2']:.3f}"] if "r2" in values else []
+    parts += [_named(name, value) for name, value in values.items() if is_own(name)]
     said = ", ".join([*parts, f"loss {values['loss']:.3f}" if "loss" in values else "with privacy noise"])
     return f"the devices' mean {said}" if kind and not _pooled(values) else said
 
@@ -49,7 +50,7 @@ def _own(start: str, values: Mapping[str, float], how: str) -> list[str]:
 
 
 def _named(name: str, value: float, decimals: int = 2) -> str:
-    return f"{METRICS[name].title} {METRICS[name].shown(value, decimals)}"
+    return f"{metric(name).title} {metric(name).shown(value, decimals)}"
 
 
 def _pooled(values: Mapping[str, float]) -> Kind | None:

@@ -97,7 +97,8 @@ def metric(name: str) -> Metric:
 
 
 def is_own(name: str) -> bool:
-    return name not in (*METRICS, *(kind.baseline for kind in TASKS.values()), "loss", "r2")
+    ours = *METRICS, *(kind.baseline for kind in TASKS.values()), "loss", "r2"
+    return name not in ours and not name.startswith(("personal_", "adapted_"))
 
 
 def scored_as(scores: Mapping[str, float]) -> Kind | None:

@@ -30,7 +30,7 @@ from fedge_learning.front import front_of
 from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine, summed
 from fedge_learning.summable import BRIEF
-from fedge_learning.tasks import task_of
+from fedge_learning.tasks import own, task_of
 
 CHOSEN_BY = 256  # samples, at most
 
@@ -136,7 +136,7 @@ class JobLearner:
     def metrics(self, totals: Tensors) -> dict[str, float]:
         brief = {name.removeprefix(BRIEF): float(value) for name, value in totals.items() if name.startswith(BRIEF)}
         task = task_of(self.job.data)
-        return brief or task.metrics(totals) | own_scores.metrics(task, totals)
+        return brief or own.metrics(task, totals) | own_scores.metrics(task, totals)
 
     def verdict(self, model: Tensors, totals: Tensors) -> dict[str, float]:
         return private_score.metrics(self.job.data, model, totals)

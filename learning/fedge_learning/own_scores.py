@@ -15,7 +15,7 @@ from fedge_core.tensors import Tensors
 from fedge_learning.fitting import ways_of
 from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine, summed
-from fedge_learning.tasks import Task
+from fedge_learning.tasks import Task, own
 
 SPLITS: dict[str, Split] = {PERSONAL: "validation", ADAPTED: "all"}
 
@@ -42,7 +42,7 @@ def metrics(task: Task, totals: Tensors) -> dict[str, float]:
     for kind in SPLITS:
         start = _name(kind, "")
         sums = {LOCAL + name.removeprefix(start): value for name, value in totals.items() if name.startswith(start)}
-        found |= {f"{kind}_{name}": value for name, value in (task.metrics(sums) if sums else {}).items()}
+        found |= {f"{kind}_{name}": value for name, value in (own.metrics(task, sums) if sums else {}).items()}
     return found
 
 

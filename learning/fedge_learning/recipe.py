@@ -13,7 +13,7 @@ STEPS = {"lr": 0.1, "server_momentum": 0.6, "lr_decay": "cosine", "clip": 5.0}
 # These never read the model's outputs.
 ANY_LOSS = (
     *("fedavg", "fedavgm", "fedadam", "fedyogi", "fedprox", "scaffold", "feddyn", "equal", "swa", "fedsam", "ga"),
-    *("randomize", "blackout", "mixstyle", "moon", "ccst", "feddg", "fedfa", "bin", "fedbn", "fedper", "finetune"),
+    *("randomize", "blackout", "mixstyle", "moon", "ccst", "feddg", "fedfa", "bin", "fedbn", "fedper"),
 )
 
 

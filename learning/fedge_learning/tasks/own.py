@@ -17,6 +17,7 @@ from fedge_core.job import Job
 from fedge_core.serving import NOVELTY
 from fedge_core.tasks import is_own
 from fedge_core.tensors import Tensors
+from fedge_learning.front import front_of
 from fedge_learning.source import Source, blamed_on_model, importing
 from fedge_learning.tasks import Task, task_of
 from fedge_learning.tasks.regression import TARGET_MEAN, TARGET_STD, Regression
@@ -46,9 +47,10 @@ def changed(base: Task, job: Job, source: Source | None) -> Task:
     return task
 
 
-def metrics(totals: Tensors) -> dict[str, float]:
+def metrics(base: Task, totals: Tensors) -> dict[str, float]:
+    """The built-in ones, and any of the user's own."""
     sums = {name.removeprefix(OWN): value for name, value in totals.items() if name.startswith(OWN)}
-    return {name: float(total / count) for name, (total, count) in sums.items() if count}
+    return base.metrics(totals) | {name: float(total / count) for name, (total, count) in sums.items() if count}
 
 
 def metrics_of(job: Job) -> list[str]:
@@ -86,7 +88,8 @@ class _Own:
             self.shape, self.wanted = (made.outputs,), f"the outputs of {self._title}"
         self.outputs = self.shape[0]
         random = torch.Generator().manual_seed(0)
-        tensors = base.tensors() | {"batch/y": base.example_labels(base.tensors(), PROBE, random)}
+        tensors = front_of(job).tensors() | base.tensors()
+        tensors["batch/y"] = base.example_labels(tensors, PROBE, random)
         with blamed_on_model(f"{self._title} fails on a batch of shape {[PROBE, *self.shape]}", source):
             self._check(tensors, torch.randn(PROBE, *self.shape, generator=random).requires_grad_())
 
