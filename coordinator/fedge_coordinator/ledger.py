@@ -154,7 +154,9 @@ class Ledger:
         domains = {domain: self.aggregate(plan, domain) for domain in sorted(filter(None, metrics))}
         confusions = {domain: _confusion(each.totals(split)) for domain, each in domains.items()}
         sizes = {domain: each.samples.get(split, 0) for domain, each in domains.items()}
-        return Score(round, pooled, samples, {d: metrics[d] for d in domains}, tuple(missing), confusions, sizes)
+        answers = self.answers.items() if plan == "validate" and self._state.job.continual.stands else ()
+        each = {name: (one.result.samples.get(split, 0), one.metrics) for name, one in answers if one.metrics}
+        return Score(round, pooled, samples, {d: metrics[d] for d in domains}, tuple(missing), confusions, sizes, each)
 
     def _weight(self, member: Member) -> float:
         """A device that is often late or away counts for more each time, so that the quick ones do not prevail."""

@@ -95,6 +95,7 @@ class Score(Struct, frozen=True):
     missing: tuple[str, ...] = ()  # devices that should be in the figure, and are not
     confusions: dict[str, Confusion] = field(default_factory=dict)  # by domain
     sizes: dict[str, int] = field(default_factory=dict)  # each domain's samples
+    devices: dict[str, tuple[int, dict[str, float]]] = field(default_factory=dict)  # a cycle's: samples and metrics
 
 
 class Timing(Struct, frozen=True, array_like=True, gc=False):

@@ -159,6 +159,7 @@ def test_a_cycle_waits_for_enough_new_samples_on_the_training_devices(folder):
 
     status = simulate(folder, standing(new_samples=30, tolerance=100))
     assert (status.run, status.round, status.continual.cycles, status.continual.run) == (2, 2, 2, 2)
+    assert status.continual.verdict.startswith("cycle 2 is kept: validation accuracy went from")
     fleet = Fleet(folder / "fleet")
     assert fleet.history(2)[0].model == fleet.history(1)[-1].model
 
@@ -172,7 +173,7 @@ def test_a_worse_cycle_is_dropped_and_neither_exported_nor_built_on(folder, monk
     with monkeypatch.context() as patched:
         patched.setattr(Lineage, "advance", spoilt)
         status = simulate(folder, standing())
-    assert (status.run, status.state, status.continual.run) == (2, "failed", 1), status.continual.verdict
+    assert (status.run, status.state, status.continual.run) == (2, "failed", 1)
     assert status.continual.verdict.startswith("cycle 2 is dropped: validation accuracy went from")
     with Store(fleet.dir) as store:
         assert fitness.exportable(store, None, int8=False)[0].number == 1
@@ -184,11 +185,13 @@ def test_a_worse_cycle_is_dropped_and_neither_exported_nor_built_on(folder, monk
     assert fleet.history(3)[0].model == good
 
 
-def test_cycles_are_judged_on_the_domains_that_scored_both_models():
-    def score(name, **domains):
-        each = {domain: {name: value} for domain, value in domains.items()}
-        return Score(0, {name: 0.0}, 1, each, sizes={"a": 30, "b": 10})
+def test_cycles_are_judged_on_the_devices_that_scored_both_models():
+    def score(name, **devices):
+        each = {device: ({"a": 30, "b": 10}[device], {name: value}) for device, value in devices.items()}
+        pooled = np.average([*devices.values()], weights=[size for size, _ in each.values()])
+        return Score(0, {name: pooled}, 1, devices=each)
 
+    assert not cycles._compared(score("accuracy", a=0.8, b=0.2), score("accuracy", a=0.7), 0)[0]
     assert cycles._compared(score("accuracy", a=0.8, b=1), score("accuracy", a=0.8), 0)[0]
     assert cycles._compared(score("accuracy", a=0.8, b=0.9), score("accuracy", a=0.8, b=0.82), 2)[0]
     assert not cycles._compared(score("accuracy", a=0.8, b=0.9), score("accuracy", a=0.8, b=0.8), 2)[0]

@@ -19,7 +19,7 @@ from fedge_coordinator.store import Store
 from fedge_core.job.continual import Continual
 from fedge_core.job_file import RUN_PREFIX
 from fedge_core.release import manifest_of
-from fedge_core.tasks import METRICS, scored_as
+from fedge_core.tasks import metric, scored_as
 
 log = logging.getLogger(__name__)
 
@@ -149,21 +149,26 @@ def _go_on_from(base: RunState, theirs: dict[str, bytes], state: RunState, blobs
 
 
 def _compared(before: Score | None, after: Score | None, tolerance: float) -> tuple[bool, str]:
-    """On the domains that scored both models, each of which had the same samples both times."""
-    if before and after and (both := before.domains.keys() & after.domains.keys()):
-        kind = scored_as(after.metrics)
-        name = kind.headline if kind else "loss"
-        if both := {domain for domain in both if name in before.domains[domain] and name in after.domains[domain]}:
-            sizes = {domain: after.sizes.get(domain, 1) for domain in sorted(both)}
-            old, new = (
-                sum(score.domains[domain][name] * size for domain, size in sizes.items()) / sum(sizes.values())
-                for score in (before, after)
-            )
-            metric = METRICS.get(name)
-            lost, unit = (old - new, 1.0) if metric and metric.share else (new - old, abs(old))
-            title, shown = (metric.title, metric.shown) if metric else (name, "{:.4g}".format)
-            return lost <= unit * tolerance / 100 + 1e-12, f"validation {title} went from {shown(old)} to {shown(new)}"
-    return True, "no device had the validation samples to judge it by"
+    """On the devices that scored both models, each of which had the same samples both times."""
+    kind = scored_as(after.metrics) if after else None
+    name = kind.headline if kind else "loss"
+    first, last = (
+        {d: each for d, each in (s.devices if s else {}).items() if name in each[1]} for s in (before, after)
+    )
+    if not (before and after and (both := sorted(first.keys() & last.keys()))):
+        return True, "no device had the validation samples to judge it by"
+    old, new = before.metrics.get(name), after.metrics[name]
+    if old is None or first.keys() != last.keys():
+        sizes = [max(last[device][0], 1) for device in both]
+        old, new = (
+            sum(each[d][1][name] * n for d, n in zip(both, sizes, strict=True)) / sum(sizes) for each in (first, last)
+        )
+    how = metric(name)
+    lost, unit = (old - new, 1.0) if how.share else (new - old, abs(old))
+    return (
+        lost <= unit * tolerance / 100 + 1e-12,
+        f"validation {how.title} went from {how.shown(old)} to {how.shown(new)}",
+    )
 
 
 def _runs_of_releases(store: Store) -> set[int]:
