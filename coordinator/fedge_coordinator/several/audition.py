@@ -11,6 +11,7 @@ from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
 from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.strand import Strand
+from fedge_core.errors import printable
 from fedge_core.messages import Failure, Hello
 
 QUORUM, PATIENCE = 0.8, 30.0  # unless the schedule is `sync`: once this share has answered, the rest have so long
@@ -32,7 +33,7 @@ class Audition(Run):
         state = replace(strand.state, members=members, phase=phase, state="running", detail="")
         super().__init__(state, strand.blobs, outfit.variants(state, strand.blobs), outfit.learner(state), 0, now)
         self.answers: dict[str, Answer] = {}
-        self.unable: set[str] = set()  # such as for lack of labels
+        self.unable: dict[str, str] = {}  # and why, such as for lack of labels
         self._whole, self._awaited = whole, awaited
 
     def heard(self, device: Device, hello: Hello) -> None:
@@ -47,7 +48,7 @@ class Audition(Run):
         if failure.trouble in ("resting", "memory"):
             super().fail(name, failure)
         else:
-            self.unable.add(name)
+            self.unable[name] = printable(failure.reason)
             self.assignments.end(name)
 
     def _open(self, now: float, devices: Mapping[str, Device], online: Mapping[str, Hello]) -> None:
@@ -62,5 +63,5 @@ class Audition(Run):
 
     def _close(self, checkpoint: Checkpoint, devices: Mapping[str, Device]) -> None:
         self._settle_tasks()
-        self.answers, self.unable = self._others.answers, self.unable | self._others.diverged.keys()
+        self.answers, self.unable = self._others.answers, self.unable | self._others.diverged
         self._timetable, self.state.state = None, "done"

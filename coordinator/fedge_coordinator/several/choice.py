@@ -14,7 +14,7 @@ from fedge_coordinator.several.audition import Audition
 class Choice:
     def __init__(self, models: Sequence[str], choosers: Mapping[str, Member | None], awaited: Collection[str]) -> None:
         self.losses: dict[str, dict[str, float]] = {name: {} for name in choosers}  # of those who have kept up
-        self.unable: set[str] = set()
+        self.unable: dict[str, str] = {}  # and why
         self.awaited = awaited
         self._models, self._steps = models, 0
         self._homes = {
@@ -30,7 +30,7 @@ class Choice:
                 if (answer := audition.answers.get(name)) and "loss" in answer.metrics:
                     self.losses[name][model] = answer.metrics["loss"]
                 else:
-                    self.unable |= {name} & audition.answers.keys()
+                    self.unable |= {name: "it has too few labels to choose a model"} if answer else {}
                     del self.losses[name]
         self._steps += 1
         step: dict[str, list[str]] = {}

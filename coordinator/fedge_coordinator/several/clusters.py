@@ -35,9 +35,8 @@ class ClusteredRun(SeveralRun):
     _everyone = False  # whether all training devices were asked to it
 
     def _strand(self, name: str, part: RunState, blobs: dict[str, bytes], now: float) -> Strand:
-        return (Trunk if name == FIRST else Strand)(
-            self.state, part, blobs, self._outfit, self._outfit.learner(part), now
-        )
+        kind = Trunk if name == FIRST else Strand
+        return kind(self.state, part, blobs, self._outfit, self._outfit.learner(part), now)
 
     def _model_for(self, device: Device) -> str:
         return next(iter(self._strands)) if len(self._strands) == 1 or self.state.phase.kind == "survey" else ""
@@ -123,25 +122,32 @@ class ClusteredRun(SeveralRun):
     def _settle(self, checkpoint: Checkpoint, choice: Choice) -> None:
         state, members, trains = self.state, self.state.members, self.state.job.trains
         own = {name: losses for name, losses in choice.losses.items() if trains(name, members[name].domain)}
+        placed = sum(bool(members[name].model) for name in own)
         moved = sum(self._give_best(name, losses) for name, losses in own.items())
         if self._everyone:
             revived = 2 * state.round <= state.job.training.rounds and self._revive(checkpoint, own)
-            state.chosen = replace(state.chosen, round=state.round, settled=moved <= SETTLED * len(own) and not revived)
+            state.chosen = replace(state.chosen, round=state.round, settled=moved <= SETTLED * placed and not revived)
             sizes = Counter(member.model for name, member in members.items() if trains(name, member.domain))
             each = ", ".join(str(sizes[model]) for model in sorted(self._strands))
             log.info("after round %d, %d of %d devices moved; the clusters have %s", state.round, moved, len(own), each)
+        live = [model for model, strand in self._strands.items() if not self._is_vacant(strand)]
         for name in choice.losses.keys() - own.keys():
-            live = {m: loss for m, loss in choice.losses[name].items() if not self._is_vacant(self._strands[m])}
-            self._give_best(name, live)
+            self._give_best(name, {model: loss for model, loss in choice.losses[name].items() if model in live})
         usual, otherwise = usual_models(state)
-        for name in choice.unable:
-            if not members[name].model:
+        for name, reason in choice.unable.items():
+            if members[name].model:
+                continue
+            if state.job.data.unlabelled or not trains(name, members[name].domain):
                 self._move(name, usual.get(members[name].domain, otherwise))
+            else:  # nor could it train; it is asked again when it has restarted, or has new labels
+                log.warning("%s is left out of this run: %s", name, reason)
+                members[name].problem = reason
+                self._touched.add(name)
 
     def _give_best(self, name: str, losses: Mapping[str, float]) -> bool:
         """Returns whether that takes the device from another model."""
         before = self.state.members[name].model
-        if (best := min(losses, key=lambda model: (losses[model], model != before, model))) != before:
+        if (best := min(losses, key=lambda model: (losses[model], model != before, model), default=before)) != before:
             self._move(name, best)
         return before not in (best, "")
 

@@ -7,10 +7,9 @@
 A model with no device to ask holds the others up for one deadline, and then lets phases pass until one is back.
 """
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from hashlib import sha256
-from math import ceil, inf
+from math import inf
 
 from msgspec.structs import replace
 
@@ -55,7 +54,7 @@ class SeveralRun:
             self._strands[name] = self._strand(name, part, blobs_of(name, blobs), now)
         self._first_serial, self._started, state.upset = serial, state.started, False
         first = min(self._strands.values(), key=lambda strand: strand.place)  # one that diverged has gone back
-        phase = min(state.phase, first.state.phase, key=place_of)
+        phase = first.state.phase if first.place < place_of(state.phase) else state.phase
         state.phase = Phase(phase.kind, phase.round, serial * self._started)
         self._cleared = False
         if any(strand.state.phase.cohort or strand.place > place_of(phase) for strand in self._strands.values()):
@@ -73,8 +72,10 @@ class SeveralRun:
         self._lookout.news = True
         if run := self._run_of(name):
             run.heard(device, hello)
-        else:
-            members[name].away = bool(hello.condition.resting)
+            return
+        member, news = members[name], (hello.boot, hello.condition.counts.get("labelled"))
+        member.problem = member.problem if news == (member.boot, member.labelled) else ""
+        member.boot, member.labelled, member.domain, member.away = *news, device.domain, bool(hello.condition.resting)
 
     def lost(self, name: str) -> None:
         if run := self._run_of(name):
@@ -243,7 +244,7 @@ class SeveralRun:
         return Among(devices, belongs)
 
     def _is_passed_over(self, strand: Strand, now: float) -> bool:
-        if strand.is_open:
+        if strand.is_open or now < strand.wake_at:
             return False
         if self._is_vacant(strand):
             return True
@@ -255,13 +256,11 @@ class SeveralRun:
         training, self._cleared = self.state.job.training, True
         sizes = {name: len(schedule.trainers(strand.state)) for name, strand in self._strands.items()}
         cohorts = _apportioned(training.devices_per_round, sizes, self.state.round)
+        buffers = _apportioned(training.buffer, sizes, self.state.round)
         for name, strand in self._strands.items():
             if strand.place == place_of(self.state.phase):
-                share = sizes[name] / (sum(sizes.values()) or 1)
-                buffer = training.buffer and min(
-                    max(1, ceil(training.buffer * share)), cohorts[name] or training.buffer
-                )
-                strand.take(cohorts[name], buffer)
+                cohort, buffer = cohorts[name], buffers[name]
+                strand.take(cohort, buffer and min(buffer, cohort or buffer))
                 strand.clear()
 
     def _pool(self, checkpoint: Checkpoint, devices: Devices) -> None:
@@ -317,5 +316,5 @@ def _apportioned(seats: int | None, sizes: Mapping[str, int], round: int) -> Map
     """In proportion over the rounds, and at least one each."""
     if not seats or not (total := sum(sizes.values())):
         return dict.fromkeys(sizes, seats)
-    due = Counter({name: seats * size for name, size in sizes.items()})
+    due = {name: seats * size for name, size in sizes.items()}
     return {name: max(1, due[name] * (round + 1) // total - due[name] * round // total) for name in sizes}
