@@ -122,6 +122,7 @@ class Deal(Mapping[str, Board]):
             labels = np.concatenate(parts)
             chosen = np.resize(random.permutation(len(labels)).astype(np.int32), len(labels) * wanted // size)
             classes = (np.digitize(labels, edges) if job.data.task == "regression" else labels).astype(np.int16)
+            classes *= not job.data.watches  # no device trains on an anomaly, and any may be dealt one to score
             return chosen, labels[chosen], classes[chosen], np.repeat(domain_of, [*map(len, parts)])[chosen]
 
         chosen, labels, classes, domains = drawn(train)

@@ -34,6 +34,7 @@ from fedge_learning.network import Network
 from fedge_learning.rounds import device, hyper
 from fedge_learning.symmetric import halved, whole
 from fedge_learning.tasks.anomaly import THRESHOLD
+from fedge_sim.simulation import boards_in
 
 DATA = {"kind": "table", "task": "anomaly", "channels": ["speed", "power", "error"], "normal": ["ok"]}
 
@@ -168,6 +169,13 @@ def test_a_threshold_goes_by_the_tail_of_the_way_of_running_that_scores_highest(
     assert 3 * one.max() < threshold(np.r_[one, one, 3 * one]) < 4
 
 
+def test_labelled_faults_are_still_scored_when_data_is_dealt_to_simulated_devices(tmp_path):
+    write(tmp_path / "pump", np.zeros((120, 3)), ["ok"] * 100 + ["worn"] * 20)
+    the_job = job(simulation={"partition": "iid", "devices": 2})
+    dealt = [board.source.dataset(the_job.data, 0.15) for board in boards_in(tmp_path, the_job)[0].values()]
+    assert [sum(getattr(each, split).labels[:].sum() for each in dealt) for split in ("train", "validation")] == [0, 20]
+
+
 def test_auroc_from_histograms_is_that_of_the_scores_themselves():
     normal, anomalous = np.exp(np.random.default_rng(0).normal([[0], [0.3]], 0.3, (2, 2000)))
     counts = (histograms.binned(torch.tensor(each)[:, None]).sum(0).numpy() for each in (normal, anomalous))
@@ -228,6 +236,7 @@ def test_a_faint_tone_stands_out_in_the_figures_of_a_signal(model):
     [
         ({"privacy": {"epsilon": 8}}, "privacy.epsilon cannot go with"),
         ({"aggregation": {"rule": "median"}}, "aggregation.rule cannot go with"),
+        ({"continual": {"new_samples": 100}}, "would learn a slow fault as normal"),
         ({"training": {"method": "fedavg"}}, 'its method is "mixture"'),
         ({"model": {"name": "mlp"}}, 'its model is "mixture"'),
         ({"data": {"task": "anomaly", "kind": "images", "shape": [3, 8, 8]}}, "needs model.backbone"),

@@ -16,6 +16,9 @@ def require(job: Job) -> None:
         "training.method": (job.training.method not in (None, "default", DETECTOR), f'its method is "{DETECTOR}"'),
         "model.unfreeze": (model.unfreeze, "it takes no training steps"),
         "data.optional": (job.data.optional, "a channel that is missing looks like a fault"),
+        "continual.new_samples": (job.continual.stands, "cycle by cycle, it would learn a slow fault as normal"),
+        "clusters.count": (job.clusters.count > 1, "its one model has a Gaussian for each way of running"),
+        "[models]": (job.models, "it has one model"),
         "model.narrower": (model.narrower, "every device adds to the same sums"),
     }
     for key, (chosen, why) in refusals.items():

@@ -52,7 +52,7 @@ def write(sheet: Sheet, pool: Pool, goal: Target, layout: Layout, normal: Sequen
     elif layout.is_sound:
         sheet.offer("model", "mel_bands", 64, "For sound, in place of 48 even bands:")
     samples = float(f"{pool.rows * layout.samples_per_row:.2g}")
-    sheet.found["training"] = f"a mixture of Gaussians, from sums; about {samples:,.0f} samples"
+    sheet.found["training"] = f"a mixture of Gaussians, from sums; about {samples:,.0f} samples in all"
 
 
 def _write_normal(sheet: Sheet, pool: Pool, goal: Target, asked: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ DEFAULT_WINDOW, SHORTEST_WINDOW, LONGEST_WINDOW = 128, 8, 512
 SHORTEST_SOUND = 1024  # rows
 PER_CLASS, PER_DEVICE = 50, 20  # windows that there should be without overlap, in the fleet and on a typical device
 WATCHED = 200  # the latter for anomalies, where each board fits a threshold
+GAPPY = 0.02  # missing values in a row, with which few windows would be whole
 BACKBONE_SHAPE = 3, 224, 224
 SMALL_SIDE, LARGE_SIDE, MANY_IMAGES = 32, 64, 5000  # a model learns few images by heart if it sees their detail
 RATE_TOLERANCE = 1.1
@@ -52,6 +53,8 @@ def write(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
 def _text(sheet: Sheet, pool: Pool, target: Target, kind: str | None) -> Layout:
     used, reasons = columns.sift(pool, target.column)
     signal = kind == "timeseries" if kind else columns.is_signal(pool, used, target.column)
+    if target.watched and not kind and sum(column.missing for column in used if column.missing <= 0.05) > GAPPY:
+        signal = False
     if signal:
         reasons |= {column.name: "text" for column in used if column.kind == "text"}
         reasons |= {column.name: "often missing" for column in used if columns.gaps(column) > 0.05}
