@@ -16,6 +16,7 @@ SMALL = {
     "hapt": ({"model.args.widths": [24, 32, 48, 64]}, {"folds": 3, "only": ["fold1", "fold2"]}),
     "digits": ({"training.rounds": 30}, {"folds": "each", "only": ["00", "75"]}),
 }
+APART = "mixture", "blackout", "distill", "replay"  # which need another task, other data or an earlier run
 NO_NORM = {"bin": {"model.args.batch_norm": True}}  # the digits' network has no batch norm unless asked
 
 
@@ -23,7 +24,7 @@ def main() -> None:
     parser = report.parser(__doc__, "a folder with hapt/ and mnist/")
     parser.add_argument("--dir", type=Path, default=report.RESULTS / "methods", help="for the trials")
     parser.add_argument("--benchmarks", default=",".join(SMALL))
-    parser.add_argument("--methods", default=",".join([*(name for name in METHODS if name != "mixture"), "default"]))
+    parser.add_argument("--methods", default=",".join([*(name for name in METHODS if name not in APART), "default"]))
     parser.add_argument("--budget", type=int, default=1)
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
