@@ -15,6 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.table import Column
 
 from fedge import display, scores, standings
 from fedge_coordinator import fitness
@@ -25,10 +26,12 @@ log = logging.getLogger(__name__)
 
 
 def _bar(*middle: ProgressColumn) -> Progress:
-    columns = BarColumn(24), MofNCompleteColumn(), *middle, TextColumn("{task.description}", markup=False)
-    return Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, disable=not sys.stderr.isatty()
-    )
+    """It is disabled wherever the cursor cannot be moved back."""
+    console, words = Console(stderr=True), Column(no_wrap=True, overflow="ellipsis", ratio=1)
+    text = TextColumn("{task.description}", markup=False, table_column=words)
+    live = sys.stderr.isatty() and console.is_interactive
+    columns = BarColumn(20), MofNCompleteColumn(), *middle, text
+    return Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=4, disable=not live)
 
 
 @contextmanager
@@ -49,7 +52,7 @@ def following() -> Iterator[records.Follower]:
 
 @contextmanager
 def watching() -> Iterator[Watcher]:
-    live, bar = sys.stderr.isatty(), _bar(TimeRemainingColumn())
+    bar = _bar(TimeRemainingColumn())
     task = bar.add_task("", visible=False)
     number, detail = 0, ""
 
@@ -64,11 +67,9 @@ def watching() -> Iterator[Watcher]:
             log.info(state.detail)
         detail = state.detail
         for entry in entries:
-            if live and entry.kind == "train":
-                bar.update(task, completed=state.round, description=_brief(state))
-            elif entry.kind != "survey":
+            if entry.kind != "survey" and (bar.disable or entry.kind != "train"):
                 log.info(_line(entry, state), extra=_fields(entry.kind, state, **_figures(entry)))
-        bar.update(task, visible=state.state == "running")
+        bar.update(task, completed=state.round, description=state.detail or _brief(state), visible=not state.finished)
         if state.finished:
             number = 0
             if outcome := fitness.outcome(state):

@@ -103,3 +103,9 @@ def test_nothing_is_installed_that_could_not_work(fedge, root, tmp_path):
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
     assert not (root / "etc/systemd").exists()
     assert "will join once" in fedge.ok("install", "agent", "--root", root, "--wait=0")
+
+
+def test_a_coordinator_keeps_its_dashboard_and_its_logs_format(fedge, root):
+    fedge.ok("install", "coordinator", "--root", root, "--dashboard=8420", "--log-format=json")
+    variables = (root / "etc/fedge/coordinator.env").read_text().replace('"', "").splitlines()
+    assert sorted(variables) == ["FEDGE_DASHBOARD=8420", "FEDGE_LOG_FORMAT=json"]

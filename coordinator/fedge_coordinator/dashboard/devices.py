@@ -23,12 +23,14 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     trouble: Trouble | None = None
     remarks: tuple[str, ...] = ()
     holdout: bool = False
+    model: str = ""
     samples: int = 0
     updates: int = 0
     seconds: float | None = None  # that a full training task takes it
     step: float | None = None
     link: float | None = None
     release: int | None = None
+    release_model: str = ""
     cores: int | None = None
     accelerator: str = ""
     memory: int | None = None
@@ -49,21 +51,29 @@ class _Pace(NamedTuple):
 
 
 def rows(status: Status, members: Mapping[str, Member]) -> list[Row]:
+    """In a run with several models, a device is held against those that train the same."""
+    paces, usual = dict[str, _Pace](), dict[str, _Pace]()
+    for model in {member.model for member in members.values()}:
+        if own := _paces({name: member for name, member in members.items() if member.model == model}):
+            paces |= own
+            usual[model] = _Pace(*map(median_low, zip(*own.values(), strict=True)))
+    return [_row(device, status, paces.get(device.name), usual.get(device.model)) for device in status.devices]
+
+
+def _paces(members: Mapping[str, Member]) -> dict[str, _Pace]:
     timed = {name: (each.link, each.speed) for name, each in members.items() if each.link and each.speed}
     size = median_low([link.bytes for link, _ in timed.values()] or [0])
-    paces = {
+    return {
         name: _Pace(link.transit(size), speed.overhead + speed.training, speed.step)
         for name, (link, speed) in timed.items()
     }
-    usual = _Pace(*map(median_low, zip(*paces.values(), strict=True))) if paces else _Pace(0, 0, 0)
-    return [_row(device, status, paces.get(device.name), usual) for device in status.devices]
 
 
-def _row(device: DeviceStatus, status: Status, pace: _Pace | None, usual: _Pace) -> Row:
+def _row(device: DeviceStatus, status: Status, pace: _Pace | None, usual: _Pace | None) -> Row:
     state = device.state
     if state == "offline" and not status.coordinator:
         state = "simulated" if status.simulated else ""
-    slow, said = _slowness(pace, usual) if pace else "", remarks(device)
+    slow, said = _slowness(pace, usual) if pace and usual else "", remarks(device)
     trouble = _trouble(device, state, bool(slow))
     if slow:
         said.insert(0 if trouble == "slow" else len(said), slow)
@@ -74,12 +84,14 @@ def _row(device: DeviceStatus, status: Status, pace: _Pace | None, usual: _Pace)
         trouble=trouble,
         remarks=tuple(said),
         holdout=device.holdout,
+        model=device.model,
         samples=device.samples,
         updates=device.updates,
         seconds=round(pace.seconds, 3) if pace else None,
         step=device.step_seconds,
         link=device.link_bytes_per_second,
         release=device.release,
+        release_model=device.release_model,
         cores=device.cores,
         accelerator=device.accelerator,
         memory=device.memory,

@@ -45,7 +45,7 @@ class _Fleet(Collector):
             yield _gauges("release_boards", "Boards that serve each release; 0 is none", "release", commonest)
         if self._view.run:
             yield from _run(status, self._view.run)
-            yield from _scores(self._view, self._view.run)
+            yield from _scores(status, self._view.run)
 
 
 def _run(status: Status, run: RunView) -> Iterator[Metric]:
@@ -70,14 +70,14 @@ def _run(status: Status, run: RunView) -> Iterator[Metric]:
         yield _gauge("epsilon_budget", "Of differential privacy", status.epsilon_budget)
 
 
-def _scores(view: FleetView, run: RunView) -> Iterator[Metric]:
-    status, scores = view.status, GaugeMetricFamily("fedge_score", "Its latest scores", labels=["on", "metric"])
-    for name in *run.metrics, "loss":
+def _scores(status: Status, run: RunView) -> Iterator[Metric]:
+    scores = GaugeMetricFamily("fedge_score", "Its latest scores", labels=["on", "metric"])
+    for name, measure in run.measures.items():
         for on, found in ("validation", status.validation), ("holdout", status.holdout):
             if name in found:
                 scores.add_metric([on, name], found[name])
         if values := [each[name] for each in status.holdout_domains.values() if name in each]:
-            scores.add_metric(["worst_domain", name], min(values) if view.measures[name].share else max(values))
+            scores.add_metric(["worst_domain", name], min(values) if measure.share else max(values))
     yield scores
 
 

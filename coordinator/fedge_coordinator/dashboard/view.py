@@ -11,29 +11,23 @@ from fedge_coordinator.comparison import sheet
 from fedge_coordinator.comparison.records import BASELINES, Comparison
 from fedge_coordinator.dashboard.course import Course, Curves, Span
 from fedge_coordinator.dashboard.devices import Row, rows
+from fedge_coordinator.dashboard.measures import Measure, measures_of
 from fedge_coordinator.dashboard.reader import Reader
 from fedge_coordinator.database import FILE
 from fedge_coordinator.records import Confusion, RunState, Score
 from fedge_coordinator.status import Status, status
 from fedge_core.errors import FedgeError
-from fedge_core.tasks import METRICS, TASKS
+from fedge_core.tasks import TASKS
 
 MOST_RUNS = 200
 MOST_CELLS = 20_000  # of the domains' own confusion matrices together; past it only their sum is shown
 KEPT = 4  # runs whose histories are held
 
 
-class Measure(Struct, frozen=True):
-    title: str
-    share: bool
-
-
-MEASURES = {name: Measure(each.title, each.share) for name, each in METRICS.items()} | {"loss": Measure("loss", False)}
-
-
 class RunView(Struct, frozen=True):
     settings: list[str]
     metrics: tuple[str, ...]  # the headline first
+    measures: dict[str, Measure]
     baseline: str  # as in the table of tasks
     trivial: str
     classes: tuple[str, ...]
@@ -52,7 +46,6 @@ class FleetView(Struct, frozen=True, tag="fleet"):
     run: RunView | None
     runs: list[tuple[int, str]]
     compared: bool  # whether the folder holds a comparison
-    measures: dict[str, Measure]
 
 
 class ComparisonView(Struct, frozen=True, tag="comparison"):
@@ -61,7 +54,7 @@ class ComparisonView(Struct, frozen=True, tag="comparison"):
     choices: dict[str, list[dict[str, Any]]]  # the settings that validation chose, for each method
     failures: list[tuple[str, str, int]]  # method, reason and trials
     runs: list[tuple[int, str]]
-    measures: dict[str, Measure]
+    measure: Measure
 
 
 class Viewer:
@@ -75,13 +68,13 @@ class Viewer:
 
     def fleet(self, number: int | None) -> FleetView:
         if number is None and not (self.folder / FILE).exists():
-            return FleetView(Status(detail="no job has been submitted"), [], None, [], self._compared, MEASURES)
+            return FleetView(Status(detail="no job has been submitted"), [], None, [], self._compared)
         with Reader(self.folder) as reader, reader.transaction(writes=False):
             found, runs = status(reader, number), reader.titles(MOST_RUNS)
             state = reader.run(found.run).state if found.run else None
             run = _run(state, self._course(reader, state.number)) if state else None
         devices = rows(found, state.members if state else {})
-        return FleetView(replace(found, devices=[], untrained=[]), devices, run, runs, self._compared, MEASURES)
+        return FleetView(replace(found, devices=[], untrained=[]), devices, run, runs, self._compared)
 
     def comparison(self) -> ComparisonView:
         if not self._compared:
@@ -96,7 +89,9 @@ class Viewer:
                 choices[row.method].append(row.settings)
         failures = Counter((row.method, row.result.reason) for row in found.rows if row.result.reason)
         failed = [(*key, count) for key, count in failures.most_common(10)]
-        return ComparisonView(replace(found, rows=[]), BASELINES, choices, failed, self._titles(), MEASURES)
+        return ComparisonView(
+            replace(found, rows=[]), BASELINES, choices, failed, self._titles(), Measure.of(found.metric)
+        )
 
     @property
     def _compared(self) -> bool:
@@ -122,17 +117,17 @@ def _run(state: RunState, course: Course) -> RunView:
     for cells in holdout.confusions.values():
         for true, answer, count in cells:
             pooled[true, answer] += count
-    training = job.training
+    training, measures = job.training, measures_of(state)
     settings = [
-        job.model.name.rpartition(":")[2],
-        f"{state.parameters:,} parameters",
+        *(() if state.models else (job.model.name.rpartition(":")[2], f"{state.parameters:,} parameters")),
         f"{training.method or 'default'} method",
         f"{training.devices_per_round or 'all'} devices a round",
         f"{training.schedule} schedule",
     ]
     return RunView(
-        settings=[setting for setting in settings if setting],
-        metrics=kind.metrics,
+        settings=settings,
+        metrics=tuple(measures),
+        measures=measures,
         baseline=kind.baseline,
         trivial=kind.trivial,
         classes=tuple(map(str, job.data.classes)),

@@ -94,7 +94,7 @@ def test_a_comparison_has_a_report(browser, tmp_path):
         assert NASTY in page.locator(".banner").inner_text()
         assert answers(page) == [NASTY, NASTY, "fedavg"]
         cells = page.locator(".list tbody tr").first.locator("td").all_inner_texts()
-        assert cells[1:9] == ["90.0%", "10.0", "", "80.0%", "+10.0 ± 2.0", "2 of 2", "better", "3\xa0MB"]
+        assert cells[1:8] == ["90.0%", "10.0", "80.0%", "+10.0 ± 2.0", "2 of 2", "better", "3\xa0MB"]
         assert tooltip(page, "Each method's score", 0.3, 20) == [NASTY, f"{NASTY}\n80.0%", "Mean\n90.0%"]
 
 

@@ -3,6 +3,7 @@ import io
 import sqlite3
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 import staged
@@ -10,6 +11,7 @@ from fedge import FedgeError, Fleet
 from fedge_coordinator.dashboard.course import MOST_PHASES, MOST_POINTS
 from fedge_coordinator.dashboard.reader import Reader
 from fedge_coordinator.dashboard.view import Viewer
+from fedge_coordinator.records import Score
 from fedge_coordinator.store import Store
 from staged import NASTY, member
 
@@ -153,3 +155,24 @@ def test_a_report_that_cannot_be_made_says_why_and_writes_nothing(tmp_path, name
     with pytest.raises(FedgeError, match=complaint):
         fleet.report(tmp_path / name, **options)
     assert (fleet.status().run, list(tmp_path.glob("*.html"))) == (1, [])
+
+
+def test_the_users_own_metrics_and_the_boards_own_models_are_shown_the_right_way_up(tmp_path):
+    scores = {
+        "accuracy": 0.5,
+        "majority": 0.3,
+        "cost": 7.0,
+        "f2_score": 0.4,
+        "adapted_accuracy": 0.6,
+        "adapted_loss": 1,
+    }
+    domains = {"north": scores, "south": scores | {"cost": 9.0, "f2_score": 0.2, "adapted_accuracy": 0.1}}
+    with Store(staged.fleet(tmp_path, USUAL)) as store:
+        store.save_run(replace(store.run().state, holdout=Score(0, scores, 20, domains)), {})
+    worst = {key[1]: value for key, value in samples(tmp_path).items() if "worst_domain" in key}
+    assert worst == {"accuracy": 0.5, "cost": 9, "f2_score": 0.2, "adapted_accuracy": 0.1}
+
+
+def test_a_larger_model_does_not_make_its_devices_slow(tmp_path):
+    larger = {f"jetson{number}": member(step=1, model="large") for number in range(2)}
+    assert troubles(staged.fleet(tmp_path, USUAL | larger)) == {}

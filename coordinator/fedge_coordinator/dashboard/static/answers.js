@@ -31,13 +31,19 @@ function answersOf(view) {
 }
 
 /** The task's headline or else, as where there are no labels, the first metric that there is. */
-const leading = (run, scores) => [...(run?.metrics ?? []), "loss"].find((name) => scores[name] != null);
+const leading = (run, scores) => run?.metrics.find((name) => scores[name] != null);
 
-function learning({ status, run, measures }) {
+/** Of the models that boards fit for themselves. */
+function fittedLine(way, run, scores, words) {
+  const name = `${way}_${run.metrics[0]}`;
+  return scores[name] != null && `${words}: ${score(run.measures[name], scores[name])}`;
+}
+
+function learning({ status, run }) {
   const name = leading(run, status.validation);
   const now = status.validation[name];
   if (now == null) return { lines: [status.round ? "There is no validation score." : "No model has been scored yet."] };
-  const [measure, baseline] = [measures[name], name === run.metrics[0] ? status.validation[run.baseline] : null];
+  const [measure, baseline] = [run.measures[name], name === run.metrics[0] ? status.validation[run.baseline] : null];
   const first = run.curves.validation.find((point) => name in point.metrics);
   const trivial = baseline != null && (measure.share ? now < baseline + MARGIN : now > (1 - MARGIN) * baseline);
   let trend = `On validation, at round ${status.validation_round}`;
@@ -48,8 +54,9 @@ function learning({ status, run, measures }) {
     trend = [tone, `${words} ${score(measure, then)} at round\u00a0${first.round}`];
   }
   const against = trivial && status.validation_round ? ["warn", `No better than always ${run.trivial}`] : null;
+  const own = fittedLine("personal", run, status.validation, "With each device's own model");
   const floor = baseline != null && `Without a model: ${score(measure, baseline)}`;
-  return { value: score(measure, now), unit: measure.title, lines: [trend, against ?? floor] };
+  return { value: score(measure, now), unit: measure.title, lines: [trend, own, against ?? floor] };
 }
 
 function whyNoHoldout({ status, run }) {
@@ -66,16 +73,19 @@ function ranked(domains, name, measure) {
 }
 
 function holding(view) {
-  const { status, run, measures } = view;
+  const { status, run } = view;
   const name = leading(run, status.holdout);
   const now = status.holdout[name];
   if (now == null) return { lines: [whyNoHoldout(view)] };
-  const [measure, domains] = [measures[name], ranked(status.holdout_domains, name, measures[name])];
+  const [measure, domains] = [run.measures[name], ranked(status.holdout_domains, name, run.measures[name])];
   const then = run.curves.validation.findLast((point) => point.round === status.holdout_round)?.metrics[name];
   const when = status.holdout_round === status.round ? "" : `, at round ${status.holdout_round}`;
   const lines = [
-    then == null ? `Held out${when}` : `${gap(measure, now - then)}${measure.share ? " points" : ""} against validation${when}`,
+    then == null
+      ? `Held out${when}`
+      : `${gap(measure, now - then)}${measure.share ? " points" : ""} against validation${when}`,
     domains.length > 1 && `Worst of ${whole(domains.length)}: ${domains[0][0]}, ${score(measure, domains[0][1])}`,
+    fittedLine("adapted", run, status.holdout, "Adapted without labels"),
     status.secure_aggregation && "Secure aggregation shows only their sum",
     status.holdout_missing.length > 0 && ["warn", `Not scored: ${some(status.holdout_missing, 2)}`],
   ];
@@ -90,14 +100,21 @@ function byTrouble(devices) {
 
 function troubled({ status, devices }) {
   if (!devices.length) return { lines: ["No device is enrolled. The command is fedge enroll."] };
-  const [groups, unit] = [byTrouble(devices), `of ${counted(devices.length, "device")}`];
+  const [groups, unit] = [
+    byTrouble(devices),
+    `of ${counted(devices.filter((row) => row.state !== "revoked").length, "device")}`,
+  ];
   const online = devices.filter((row) => row.state === "online").length;
-  if (!groups.length && !status.coordinator && !status.simulated) return { lines: ["No coordinator is up to hear them."] };
+  if (!groups.length && !status.coordinator && !status.simulated)
+    return { lines: ["No coordinator is up to hear them."] };
   if (!groups.length) return { value: "None", unit, lines: [status.coordinator && `${whole(online)} online`] };
   const [trouble, rows] = groups[0];
   const worst = nearest(rows, (row) => -(row.seconds ?? 0));
   const counts = groups.map(([name, each]) => `${whole(each.length)}\u00a0${name}`).join(", ");
-  const lines = [[TROUBLES[trouble], counts], `${worst.name}: ${worst.remarks?.[0] ?? trouble}`];
+  const lines = [
+    [TROUBLES[trouble], counts],
+    worst.remarks ? `${worst.name}: ${worst.remarks[0]}` : some(rows.map((row) => row.name)),
+  ];
   return { value: whole(sum(groups.map(([, each]) => each.length))), unit, lines };
 }
 
@@ -107,7 +124,8 @@ function cost({ status }) {
   const lines = [
     `${size(status.bytes_up)} up, ${size(status.bytes_down)} down`,
     status.bytes_float32 > 2 * total && ["good", `${whole(status.bytes_float32 / total)} times less than float32`],
-    status.epsilon != null && `Epsilon ${Math.ceil(1000 * status.epsilon - 1e-6) / 1000} of ${status.epsilon_budget} spent`,
+    status.epsilon != null &&
+      `Epsilon ${Math.ceil(1000 * status.epsilon - 1e-6) / 1000} of ${status.epsilon_budget} spent`,
   ];
   return { value: size(total), lines };
 }
@@ -122,8 +140,15 @@ function released({ status: { rollout } }) {
   const lines = [
     rollout.state === "canary" && ["busy", `Release ${rollout.release} is with the canaries`],
     rollout.state === "stopped" && ["bad", `Release ${rollout.release} was stopped`],
-    [others.length ? "quiet" : "good", `On ${whole(rollout.boards[rollout.serving] ?? 0)} of ${counted(total, "board")}`],
-    others.length > 0 && some(others.map(([number, count]) => `${whole(count)} on ${releaseName(number)}`), 2),
+    [
+      others.length ? "quiet" : "good",
+      `On ${whole(rollout.boards[rollout.serving] ?? 0)} of ${counted(total, "board")}`,
+    ],
+    others.length > 0 &&
+      some(
+        others.map(([number, count]) => `${whole(count)} on ${releaseName(number)}`),
+        2,
+      ),
     rollout.refused > 0 && ["warn", `${whole(rollout.refused)} refused it`],
   ];
   return { value: rollout.serving ? `Release ${rollout.serving}` : "None", lines };

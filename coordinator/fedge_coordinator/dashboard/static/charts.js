@@ -56,7 +56,8 @@ class Chart {
       this.figure[`${name}_range`].setv({ start, end, reset_start: start, reset_end: end });
     }
     for (const [name, rows] of Object.entries(layers)) this.set(name, rows);
-    if (!this.drawn) Chart.shown.push(Bokeh.Plotting.show(this.figure, this.element).then((view) => (this.view = view)));
+    if (!this.drawn)
+      Chart.shown.push(Bokeh.Plotting.show(this.figure, this.element).then((view) => (this.view = view)));
     this.drawn = true;
   }
 
@@ -67,7 +68,8 @@ class Chart {
 
   #point({ x, y }, pointed) {
     const [frame, { left, top }] = [this.view?.frame, this.element.getBoundingClientRect()];
-    const found = frame?.bbox.contains(x - left, y - top) && pointed(frame.x_scale.invert(x - left), frame.y_scale.invert(y - top));
+    const found =
+      frame?.bbox.contains(x - left, y - top) && pointed(frame.x_scale.invert(x - left), frame.y_scale.invert(y - top));
     if (found) tip.show(...found);
     else this.#leave();
   }

@@ -10,8 +10,13 @@ class ComparisonScreen {
       means: ["scatter", { color: "first", marker: "diamond", size: 17, line_color: null }],
     };
     this.lanes = new Lanes("Each method's score on each domain", layers, (x, y) => this.#pointed(x, y), 40);
+    this.lanes.chart.figure.xgrid.grid_line_color = colour("well");
     [this.plot, this.table] = [new Card("", "Scores on unseen domains"), new Card("", "Standings")];
-    fill(this.plot.body, this.lanes.element, h("p.legend", key("first", "Mean"), key("faint", "A domain"), key("second", "The worst domain")));
+    fill(
+      this.plot.body,
+      this.lanes.element,
+      h("p.legend", key("first", "Mean"), key("faint", "A domain"), key("second", "The worst domain")),
+    );
     this.domains = new Card("half", "By domain");
     this.confusions = new Confusions("Method");
     const cards = [this.plot, this.table, this.domains, this.confusions.card];
@@ -19,44 +24,74 @@ class ComparisonScreen {
   }
 
   update(view) {
-    const { comparison, measures, failures } = view;
-    const [standings, measure] = [Object.entries(comparison.standings), measures[comparison.metric]];
+    const { comparison, measure, failures } = view;
+    const standings = Object.entries(comparison.standings);
     Object.assign(this, { standings, measure });
     document.title = `${comparison.job} · comparison · fedge`;
     const folds = Object.values(comparison.folds);
-    const counts = [counted(folds.flat().length, "unseen domain"), counted(folds.length, "fold"), counted(comparison.seeds.length, "seed")];
-    const title = h(".title", h("h1", comparison.job), pill("busy", "comparison"), comparison.simulated && pill("quiet", "simulated"));
+    const counts = [
+      counted(folds.flat().length, "unseen domain"),
+      counted(folds.length, "fold"),
+      counted(comparison.seeds.length, "seed"),
+    ];
+    const title = h(
+      ".title",
+      h("h1", comparison.job),
+      pill("busy", "comparison"),
+      comparison.simulated && pill("quiet", "simulated"),
+    );
     fill(this.heading, h("", title, h("p.quiet", counts.join(" · "))));
     fill(this.banners, [
-      failures.map(([method, reason, count]) => banner("bad", `${counted(count, "trial")} of ${method} failed`, reason)),
+      failures.map(([method, reason, count]) =>
+        banner("bad", `${counted(count, "trial")} of ${method} failed`, reason),
+      ),
       comparison.notes.map((note) => banner("quiet", "Note", note)),
     ]);
     for (const card of [this.plot, this.table, this.domains]) card.showsIf(standings.length);
     const matrices = standings.map(([name, each]) => [name, each.confusion]).filter(([, cells]) => cells.length);
     this.confusions.show(comparison.classes, matrices);
     if (!standings.length) return;
-    fill(this.answers, winners(view, measure).map((each) => answer(...each)));
+    fill(
+      this.answers,
+      winners(view, measure).map((each) => answer(...each)),
+    );
     fill(this.table.body, standingsOf(view, measure));
     fill(this.domains.body, domainsOf(standings, measure));
-    this.#draw(standings.map(([, each]) => each), measure);
+    this.#draw(
+      standings.map(([, each]) => each),
+      measure,
+    );
   }
 
   #draw(standings, measure) {
     const scores = standings.map((each) => Object.values(each.domains));
-    const x = { ...around(scores.flat(), Math.min(0, least(scores.flat())), measure.share ? 1 : Infinity), words: scoreTick(measure) };
-    this.lanes.draw(this.standings.map(([name]) => name), x, {
-      range: scores.map((values, row) => [least(values), row + 0.5, most(values), row + 0.5]),
-      domains: scores.flatMap((values, row) => values.map((value) => [value, row + 0.5])),
-      worst: standings.map((each, row) => [each.worst, row + 0.5]),
-      means: standings.map((each, row) => [each.mean, row + 0.5]),
-    });
+    const x = {
+      ...around(scores.flat(), Math.min(0, least(scores.flat())), measure.share ? 1 : Infinity),
+      words: scoreTick(measure),
+    };
+    this.lanes.draw(
+      this.standings.map(([name]) => name),
+      x,
+      {
+        range: scores.map((values, row) => [least(values), row + 0.5, most(values), row + 0.5]),
+        domains: scores.flatMap((values, row) => values.map((value) => [value, row + 0.5])),
+        worst: standings.map((each, row) => [each.worst, row + 0.5]),
+        means: standings.map((each, row) => [each.mean, row + 0.5]),
+      },
+    );
   }
 
   #pointed(x, y) {
     const [name, standing] = this.standings[Math.floor(y)] ?? [];
     if (!standing) return null;
     const [domain, value] = nearest(Object.entries(standing.domains), ([, each]) => Math.abs(each - x));
-    return [name, [[domain, score(this.measure, value)], ["Mean", score(this.measure, standing.mean)]]];
+    return [
+      name,
+      [
+        [domain, score(this.measure, value)],
+        ["Mean", score(this.measure, standing.mean)],
+      ],
+    ];
   }
 }
 
@@ -74,24 +109,39 @@ function winners({ comparison, baselines }, measure) {
   const [safest, safe] = best((each) => errorOf(measure, each.worst));
   const [cheapest, cheap] = best((each) => each.bytes || Infinity);
   const [tone, word] = top.difference ? verdictOf(top.difference, measure) : [];
-  const against = top.difference && [tone, `${gap(measure, top.difference.mean)}${measure.share ? " points" : ""} against ${comparison.reference}: ${word}`];
+  const doubt = top.failed || comparison.standings[comparison.reference]?.failed ? ", with failed trials" : "";
+  const against = top.difference && [
+    tone,
+    `${gap(measure, top.difference.mean)}${measure.share ? " points" : ""} against ${comparison.reference}: ${word}${doubt}`,
+  ];
   return [
-    ["Which scores best?", { value: first, lines: [`${score(measure, top.mean)} ${measure.title}, the mean over domains`, against] }],
-    ["Which is best on its worst domain?", { value: safest, lines: [`${score(measure, safe.worst)} on ${safe.worst_domain}`] }],
+    [
+      "Which scores best?",
+      { value: first, lines: [`${score(measure, top.mean)} ${measure.title}, the mean over domains`, against] },
+    ],
+    [
+      "Which is best on its worst domain?",
+      { value: safest, lines: [`${score(measure, safe.worst)} on ${safe.worst_domain}`] },
+    ],
     ["Which costs least?", { value: cheapest, lines: [`${size(cheap.bytes)} and ${duration(cheap.seconds)} a run`] }],
   ];
 }
 
 function standingsOf({ comparison, baselines, choices }, measure) {
   const spread = (value) => value != null && gap(measure, value).slice(1);
-  const settings = (each) => Object.entries(each).map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(" ");
+  const settings = (each) =>
+    Object.entries(each)
+      .map(([name, value]) => `${name}=${JSON.stringify(value)}`)
+      .join(" ");
   const row = ([name, { difference: against, ...each }]) => [
     [clipped("p", name), each.failed > 0 && pill("bad", `${each.failed} of ${each.trials} failed`)],
     h("b", score(measure, each.mean)),
     spread(each.spread),
     spread(each.seed_spread),
     score(measure, each.worst),
-    against ? gap(measure, against.mean) + (against.margin == null ? "" : ` ± ${spread(against.margin)}`) : h("span.quiet", name === comparison.reference && "reference"),
+    against
+      ? gap(measure, against.mean) + (against.margin == null ? "" : ` ± ${spread(against.margin)}`)
+      : h("span.quiet", name === comparison.reference && "reference"),
     against && `${against.wins} of ${against.domains}`,
     against && pill(...verdictOf(against, measure)),
     !baselines.includes(name) && size(each.bytes),
@@ -104,21 +154,35 @@ function standingsOf({ comparison, baselines, choices }, measure) {
     ...numbers(sentence(measure.title), "SD, domains", "SD, seeds", "Worst", "Difference", "Domains won"),
     ["Verdict"],
     ...numbers("Traffic", "Fleet time"),
-    [Object.keys(choices).length > 0 && "Chosen by validation", "quiet"],
+    ["Chosen by validation", "quiet"],
   ];
   const legend = `Differences are from ${comparison.reference}${measure.share ? ", in points" : ""}, with their 95% intervals.`;
   return [list(columns, Object.entries(comparison.standings).map(row)), h("p.legend", legend)];
 }
 
 function domainsOf(standings, measure) {
-  const domains = Object.entries(standings[0][1].domains).sort((a, b) => errorOf(measure, b[1]) - errorOf(measure, a[1]));
+  const domains = Object.entries(standings[0][1].domains).sort(
+    (a, b) => errorOf(measure, b[1]) - errorOf(measure, a[1]),
+  );
   const row = ([domain]) => {
     const scores = standings.map(([, each]) => (Object.hasOwn(each.domains, domain) ? each.domains[domain] : null));
-    const best = nearest(scores.filter((value) => value != null), (value) => errorOf(measure, value));
-    return [clipped("p", domain), ...scores.map((value) => h(value === best ? "b" : "span.quiet", score(measure, value)))];
+    const best = nearest(
+      scores.filter((value) => value != null),
+      (value) => errorOf(measure, value),
+    );
+    return [
+      clipped("p", domain),
+      ...scores.map((value) => h(value === best ? "b" : "span.quiet", score(measure, value))),
+    ];
   };
   const columns = [["Domain"], ...standings.map(([name]) => [name, "number"])];
   const table = list(columns, domains.slice(0, MOST_DOMAINS).map(row));
   table.style.maxHeight = "360px";
-  return [table, h("p.legend", domains.length > MOST_DOMAINS ? `The hardest ${MOST_DOMAINS} of ${whole(domains.length)}.` : "The hardest first.")];
+  return [
+    table,
+    h(
+      "p.legend",
+      domains.length > MOST_DOMAINS ? `The hardest ${MOST_DOMAINS} of ${whole(domains.length)}.` : "The hardest first.",
+    ),
+  ];
 }

@@ -14,8 +14,10 @@ function h(selector, ...rest) {
   return fill(element, rest);
 }
 
+const isContent = (child) => child !== false && child != null && child !== "";
+
 function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child !== false && child != null && child !== ""));
+  element.replaceChildren(...children.flat(Infinity).filter(isContent));
   return element;
 }
 
@@ -31,25 +33,32 @@ function refill(element, inputs, make) {
 const clipped = (tag, text) => h(`${tag}.clip`, { title: text }, text);
 const pill = (tone, text) => h(`span.pill.${tone}`, text);
 const key = (colour, text) => h("span.key", { "--colour": `var(--${colour})` }, text);
-const banner = (tone, title, text) => h(`p.banner.${tone}`, h("b", title), h("span", text));
+const banner = (tone, title, text) => h(`p.banner.${tone}`, h("b", title), " ", h("span", text));
 
 /** A bar of `[colour, share]` parts. */
 function stack(...parts) {
-  const part = ([colour, share]) => share > 0 && h("i", { style: `--colour: var(--${colour}); width: ${100 * share}%` });
+  const part = ([colour, share]) =>
+    share > 0 && h("i", { style: `--colour: var(--${colour}); width: ${100 * share}%` });
   return h(".stack", parts.map(part));
 }
 
-/** `columns` are `[heading, class]`, and each row has a cell for each. */
+/** `columns` are `[heading, class]`, and each row has a cell for each. A column with no cell filled is left out. */
 function list(columns, rows) {
-  const head = h("tr", columns.map(([heading, kind]) => h(kind === "number" ? "th.number" : "th", heading)));
-  const body = rows.map((row) => h("tr", row.map((cell, at) => h(`td.${columns[at][1] ?? ""}`, cell))));
-  return h(".scroll", h("table.list", h("thead", head), h("tbody", body)));
+  const used = [...columns.entries()].filter(([at]) => rows.some((row) => isContent(row[at])));
+  const headings = used.map(([, [heading, kind]]) => h(kind === "number" ? "th.number" : "th", heading));
+  const cellsOf = (row) => used.map(([at, [, kind = ""]]) => h(`td.${kind}`, row[at]));
+  const body = rows.map((row) => h("tr", cellsOf(row)));
+  return h(".scroll", h("table.list", h("thead", h("tr", headings)), h("tbody", body)));
 }
 
 class Card {
   constructor(size, title, ...controls) {
     this.body = h("");
-    const header = h("header", h("h2", title), controls.map((control) => control.element ?? control));
+    const header = h(
+      "header",
+      h("h2", title),
+      controls.map((control) => control.element ?? control),
+    );
     this.element = h(`section.card.${size}`, header, this.body);
   }
 
@@ -60,19 +69,22 @@ class Card {
   }
 }
 
-/** One of several `[value, label]` options: as a row of buttons, or as a menu. */
+/** One of several `[value, label]` options: as a row of buttons, or as a menu. A switch that would be long is one. */
 class Choice {
   constructor(label, changed, kind = "switch") {
-    this.element = h(`span.${kind}`, { role: "group", "aria-label": label });
+    this.element = h("span", { role: "group", "aria-label": label });
     Object.assign(this, { label, changed, kind });
   }
 
   offer(options) {
     if (!options.some(([value]) => value === this.value)) this.value = options[0]?.[0];
     this.element.style.display = options.length > 1 ? "" : "none";
-    refill(this.element, options, () => (this.kind === "menu" ? this.#menu(options) : this.#buttons(options)));
+    const menu =
+      this.kind === "menu" || (this.kind === "switch" && options.map(([, label]) => label).join().length > 36);
+    this.element.className = menu ? "menu" : this.kind;
+    refill(this.element, options, () => (menu ? this.#menu(options) : this.#buttons(options)));
     const chosen = options.findIndex(([value]) => value === this.value);
-    if (this.kind === "menu") this.element.firstChild.selectedIndex = chosen;
+    if (menu) this.element.firstChild.selectedIndex = chosen;
     else [...this.element.children].forEach((button, at) => button.setAttribute("aria-pressed", at === chosen));
     return this.value;
   }
@@ -83,7 +95,11 @@ class Choice {
 
   #menu(options) {
     const change = ({ target }) => this.#choose(options[target.selectedIndex][0]);
-    return h("select", { change, "aria-label": this.label }, options.map(([, label]) => h("option", label)));
+    return h(
+      "select",
+      { change, "aria-label": this.label },
+      options.map(([, label]) => h("option", label)),
+    );
   }
 
   #choose(value) {
@@ -99,7 +115,11 @@ const tip = {
   show(title, lines = []) {
     const element = document.getElementById("tip");
     element.hidden = !title;
-    fill(element, h("b", title), lines.map(([label, value]) => h("p", h("span.quiet", label), h("span", value))));
+    fill(
+      element,
+      h("b", title),
+      lines.map(([label, value]) => h("p", h("span.quiet", label), h("span", value))),
+    );
     element.style.left = "0";
     element.style.left = `${Math.max(4, Math.min(this.x + 14, innerWidth - element.offsetWidth - 20))}px`;
     element.style.top = `${Math.min(this.y + 16, innerHeight - element.offsetHeight - 4)}px`;

@@ -13,7 +13,8 @@ class Page {
       this.showing = null; // charts take their colours when they are made
       if (this.view) this.show(this.view);
     });
-    for (const kind of ["pointermove", "pointerdown"]) addEventListener(kind, ({ x, y }) => Object.assign(tip, { x, y }), true);
+    for (const kind of ["pointermove", "pointerdown"])
+      addEventListener(kind, ({ x, y }) => Object.assign(tip, { x, y }), true);
     addEventListener("scroll", () => tip.show());
   }
 
@@ -46,7 +47,9 @@ class Page {
       this.heard = new Date();
       refill(this.link, response.ok, () => response.ok && key("good", "Live"));
     } catch {
-      refill(this.link, "away", () => key("faint", this.heard ? `Not connected since ${this.heard.toLocaleTimeString()}` : "Not connected"));
+      refill(this.link, "away", () =>
+        key("faint", this.heard ? `Not connected since ${this.heard.toLocaleTimeString()}` : "Not connected"),
+      );
     }
     refill(this.notice, problem ?? null, () => problem && banner("bad", "Error", problem));
     if (view) this.#take(view);
@@ -64,7 +67,9 @@ class Page {
 
 async function unpacked(id) {
   const bytes = Uint8Array.from(atob(document.getElementById(id).text), (letter) => letter.charCodeAt(0));
-  return bytes.length ? new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text() : "";
+  return bytes.length
+    ? new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text()
+    : "";
 }
 
 const page = new Page();

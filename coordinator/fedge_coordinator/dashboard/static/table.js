@@ -21,17 +21,49 @@ const condition = (row) => (row.trouble ? pill(TROUBLES[row.trouble], row.troubl
 // A phone shows only the major ones.
 const COLUMNS = [
   { title: "Device", major: true, kind: "name", value: (row) => row.name, cell: (name) => clipped("p", name) },
-  { title: "State", major: true, value: (row) => GRAVITY.get(row.trouble) ?? GRAVITY.size + (row.state !== "online"), cell: (_, row) => condition(row) },
-  { title: "Domain", value: (row) => row.domain, cell: (domain) => clipped("p", domain), has: (row) => row.domain !== row.name },
-  { title: "Role", value: (row) => (row.holdout ? "held\u00a0out" : "trains"), has: (row) => row.holdout },
+  {
+    title: "State",
+    major: true,
+    value: (row) => GRAVITY.get(row.trouble) ?? GRAVITY.size + (row.state !== "online"),
+    cell: (_, row) => condition(row),
+  },
+  {
+    title: "Domain",
+    value: (row) => row.domain,
+    cell: (domain) => clipped("p", domain),
+    has: (row) => row.domain !== row.name,
+  },
+  {
+    title: "Role",
+    value: (row) => (row.state === "revoked" ? null : row.holdout ? "held\u00a0out" : "trains"),
+    has: (row) => row.holdout,
+  },
+  { title: "Model", value: (row) => row.model, cell: (model) => clipped("p", model) },
   { title: "Samples", kind: "number", value: (row) => row.samples, cell: whole },
   { title: "Updates", kind: "number", value: (row) => row.updates ?? (row.holdout ? null : 0), cell: whole },
   { title: "Task", kind: "number", value: (row) => row.seconds, cell: duration },
   { title: "Step", kind: "number", value: (row) => row.step, cell: duration },
   { title: "Link", kind: "number", value: (row) => row.link, cell: (rate) => `${size(rate)}/s` },
-  { title: "Release", major: true, kind: "number", value: (row) => row.release },
-  { title: "Board", kind: "quiet", value: (row) => row.temperature ?? row.memory ?? row.cores, cell: (_, row) => clipped("p", boardOf(row)) },
-  { title: "Remarks", major: true, kind: "words", value: (row) => row.remarks?.[0], cell: (_, row) => row.remarks.map((text) => h("p", text)) },
+  {
+    title: "Release",
+    major: true,
+    kind: "number",
+    value: (row) => row.release,
+    cell: (number, row) => [number, row.release_model].filter(Boolean).join("/"),
+  },
+  {
+    title: "Board",
+    kind: "quiet",
+    value: (row) => row.temperature ?? row.memory ?? row.cores,
+    cell: (_, row) => clipped("p", boardOf(row)),
+  },
+  {
+    title: "Remarks",
+    major: true,
+    kind: "words",
+    value: (row) => row.remarks?.[0],
+    cell: (_, row) => row.remarks.map((text) => h("p", text)),
+  },
 ];
 
 class DeviceTable {
@@ -43,7 +75,7 @@ class DeviceTable {
     [this.head, this.body, this.count] = [h("tr"), h("tbody"), h("span.quiet", { role: "status" })];
     this.back = h("button", { click: () => this.#show(this.page - 1) }, "Previous");
     this.next = h("button", { click: () => this.#show(this.page + 1) }, "Next");
-    const table = h(".scroll", h("table.list", h("thead", this.head), this.body));
+    const table = h(".scroll", h("table.list.devices", h("thead", this.head), this.body));
     fill(this.card.body, this.filter.element, table, h(".pager", this.count, this.back, this.next));
     [this.column, this.way, this.page] = [COLUMNS[1], 1, 0];
   }
@@ -73,7 +105,11 @@ class DeviceTable {
     const order = (a, b) => (a == null || b == null ? (a == null) - (b == null) : this.way * compare(a, b));
     const lag = (row) => (row.trouble === "slow" ? row.seconds : 0);
     this.sorted = keyed.sort((a, b) => order(a[0], b[0]) || lag(b[1]) - lag(a[1])).map(([, row]) => row);
-    refill(this.head, this.columns.map(({ title }) => title), () => this.columns.map((column) => this.#heading(column)));
+    refill(
+      this.head,
+      this.columns.map(({ title }) => title),
+      () => this.columns.map((column) => this.#heading(column)),
+    );
     this.columns.forEach((column, at) => {
       this.head.children[at].ariaSort = column !== this.column ? null : this.way > 0 ? "ascending" : "descending";
     });
@@ -86,20 +122,37 @@ class DeviceTable {
       this.#sort();
       this.#show(0);
     };
-    return h(`th.${column.kind === "number" ? "number" : ""}.${column.major ? "" : "minor"}`, { scope: "col" }, h("button", { click }, column.title));
+    return h(
+      `th.${column.kind ?? ""}.${column.major ? "" : "minor"}`,
+      { scope: "col" },
+      h("button", { click }, column.title),
+    );
   }
 
   #show(page) {
     const passes = this.filters.get(this.filter.offer(this.options));
     const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const text = (row) => (row.text ??= [row.name, row.domain, row.state, row.trouble, row.accelerator, row.remarks].join("\n").toLowerCase());
+    const text = (row) =>
+      (row.text ??= [row.name, row.domain, row.state, row.trouble, row.model, row.accelerator, row.remarks]
+        .join("\n")
+        .toLowerCase());
     const found = this.sorted.filter((row) => passes(row) && words.every((word) => text(row).includes(word)));
     const last = Math.max(0, Math.ceil(found.length / PAGE) - 1);
     const first = PAGE * (this.page = Math.min(page, last));
     const shown = found.slice(first, first + PAGE);
-    const cellOf = (row, { kind = "", major, value, cell = String }) => h(`td.${kind}.${major ? "" : "minor"}`, value(row) != null && cell(value(row), row));
-    refill(this.body, [shown, this.columns], () => shown.map((row) => h("tr", this.columns.map((column) => cellOf(row, column)))));
-    this.count.textContent = shown.length ? `${whole(first + 1)}–${whole(first + shown.length)} of ${whole(found.length)}` : "No device matches.";
+    const cellOf = (row, { kind = "", major, value, cell = String }) =>
+      h(`td.${kind}.${major ? "" : "minor"}`, value(row) != null && cell(value(row), row));
+    refill(this.body, [shown, this.columns], () =>
+      shown.map((row) =>
+        h(
+          "tr",
+          this.columns.map((column) => cellOf(row, column)),
+        ),
+      ),
+    );
+    this.count.textContent = shown.length
+      ? `${whole(first + 1)}–${whole(first + shown.length)} of ${whole(found.length)}`
+      : "No device matches.";
     this.back.hidden = this.next.hidden = !last;
     [this.back.disabled, this.next.disabled] = [!this.page, this.page === last];
   }

@@ -1,10 +1,15 @@
 // Where each device's time went, in the last few phases.
 
 const MOST_LANES = 24;
-const STAGES = [["download", "third", "Download"], ["work", "first", "Training"], ["upload", "second", "Upload"]];
+const STAGES = [
+  ["download", "third", "Download"],
+  ["work", "first", "Training"],
+  ["upload", "second", "Upload"],
+];
 const PHASES = { train: "Round", score: "Scoring of round" };
 
-const phaseName = ({ kind, round }) => (kind === "survey" ? "Survey" : `${PHASES[kind] ?? "Calibration of round"} ${round}`);
+const phaseName = ({ kind, round }) =>
+  kind === "survey" ? "Survey" : `${PHASES[kind] ?? "Calibration of round"} ${round}`;
 
 class Timeline {
   constructor() {
@@ -22,13 +27,21 @@ class Timeline {
     this.lanes = new Lanes("Each device's download, training and upload", layers, (x, y) => this.#pointed(x, y), 18);
     this.caption = h("span");
     const keys = STAGES.map(([, shade, label]) => key(shade, label));
-    fill(this.card.body, this.lanes.element, h("p.legend", keys, h("span", h("b.bad", "× "), "Left out"), this.caption));
+    fill(
+      this.card.body,
+      this.lanes.element,
+      h("p.legend", keys, h("span", h("b.bad", "× "), "Left out"), this.caption),
+    );
   }
 
   update(view) {
     const all = (this.view = view).run.timeline;
     if (!this.card.showsIf(all.some((span) => span.timings.length || span.absent.length))) return;
-    const width = this.width.offer([[1, "1 round"], [5, "5"], [20, "20"]]);
+    const width = this.width.offer([
+      [1, "1 round"],
+      [5, "5"],
+      [20, "20"],
+    ]);
     // Until it is moved, it follows the latest round of training.
     const latest = all.findLastIndex((span) => span.kind === "train");
     const held = this.until == null ? latest : all.findLastIndex((span, at) => !at || span.end <= this.until);
@@ -68,21 +81,31 @@ class Timeline {
     const [unit, length] = timeUnit(end - start);
     const at = (this.at = (seconds) => (seconds - start) / length);
     const done = this.tasks.filter((task) => task.reason == null);
-    const stage = (index) => done.map(({ times, row }) => [at(times[index]), at(times[index + 1]), row + 0.2, row + 0.8]);
+    const stage = (index) =>
+      done.map(({ times, row }) => [at(times[index]), at(times[index + 1]), row + 0.2, row + 0.8]);
     const x = { start: -0.002 * at(end), end: 1.01 * at(end) || 1, words: (value) => `${figure(value)} ${unit}` };
     this.lanes.draw(this.names.length ? this.names : [""], x, {
-      edges: [spans[0].start, ...spans.map((span) => span.end)].map((time) => [at(time), 0, at(time), this.names.length]),
+      edges: [spans[0].start, ...spans.map((span) => span.end)].map((time) => [
+        at(time),
+        0,
+        at(time),
+        this.names.length,
+      ]),
       ...Object.fromEntries(STAGES.map(([name], index) => [name, stage(index)])),
       absent: this.tasks.filter((task) => task.reason != null).map(({ times, row }) => [at(times[0]), row + 0.5]),
     });
     const partial = everyone.length > MOST_LANES || spans.some((span) => span.counted > span.timings.length);
-    const range = spans.length > 1 ? `${phaseName(spans[0])} to ${phaseName(spans.at(-1)).toLowerCase()}` : phaseName(spans[0]);
+    const range =
+      spans.length > 1 ? `${phaseName(spans[0])} to ${phaseName(spans.at(-1)).toLowerCase()}` : phaseName(spans[0]);
     this.caption.textContent = `${range}; ${partial ? "some of the devices, " : ""}the slowest first`;
   }
 
   #pointed(x, y) {
     const distance = ({ times }) => Math.max(this.at(times[0]) - x, x - this.at(times.at(-1)));
-    const task = nearest(this.tasks.filter(({ row }) => row === Math.floor(y)), distance);
+    const task = nearest(
+      this.tasks.filter(({ row }) => row === Math.floor(y)),
+      distance,
+    );
     if (!task) return null;
     const { name, span, reason, times } = task;
     const stages = () => STAGES.map(([, shade, label], at) => [key(shade, label), duration(times[at + 1] - times[at])]);

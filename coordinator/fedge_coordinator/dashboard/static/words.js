@@ -9,7 +9,8 @@ function digits(value, most) {
 }
 
 const whole = (value) => digits(Math.round(value), 21);
-const figure = (value, most = 4) => (Math.abs(value) >= 1e9 ? value.toExponential(1) : Math.abs(value) >= 1000 ? whole(value) : digits(value, most));
+const figure = (value, most = 4) =>
+  Math.abs(value) >= 1e9 ? value.toExponential(1) : Math.abs(value) >= 1000 ? whole(value) : digits(value, most);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share, decimals = 1) => `${(100 * share).toFixed(decimals)}%`;
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
