@@ -133,8 +133,9 @@ def _anchored(job: Job, home: Path, overridden: Sequence[str]) -> Job:
 def parse_job(table: Mapping[str, Any]) -> Job:
     """With the defaults that its task and its privacy call for, and refused if a choice goes against either."""
     filled = deepcopy(dict(table))
-    privacy, data = (filled[name] if isinstance(filled.get(name), dict) else {} for name in ("privacy", "data"))
-    for key, value in _defaults(data.get("task"), parse_section(privacy, Privacy, "privacy.")).items():
+    tables = {name: section for name, section in filled.items() if isinstance(section, dict)}
+    privacy = parse_section(tables.get("privacy", {}), Privacy, "privacy.")
+    for key, value in _defaults(tables.get("data", {}).get("task"), privacy).items():
         section, _, last = key.partition(".")
         if value is not None and isinstance(filled.setdefault(section, {}), dict):
             filled[section].setdefault(last, value)

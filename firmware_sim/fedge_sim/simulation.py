@@ -7,6 +7,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
+from fedge_agent.data.annotated_survey import are_apart
 from fedge_agent.data.own import Reader
 from fedge_agent.onnx_engine import OnnxEngine
 from fedge_coordinator.continual import cycles
@@ -151,13 +152,13 @@ def paths_in(data: Path, job: Job) -> dict[str, Path]:
     pooled = job.simulation.partition
     if not data.exists() or not (pooled or data.is_dir()):
         raise DataError(f"there is no folder {data}; --data takes one with a subfolder for each device")
-    folders = subfolders(data) if data.is_dir() else {}
+    folders = subfolders(data) if data.is_dir() and not are_apart(data, job.data) else {}
     labels = {label.casefold() for label, _ in job.data.labels}
     if pooled and (not folders or (_by_folder(job) and labels & {name.casefold() for name in folders})):
         return {data.absolute().name: data}
     if not folders:
         raise DataError(
-            f"{data} has no subfolders; put each device's files in a subfolder named after it, "
+            f"{data} has no subfolders for devices; put each device's files in a subfolder named after it, "
             "or set simulation.partition to deal the samples out"
         )
     return folders

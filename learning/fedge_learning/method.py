@@ -75,4 +75,5 @@ class Method(Generic[S]):
 
 
 def needs_classes(job: Job) -> str | None:
-    return None if job.data.task == "classification" else f'needs classes, and data.task is "{job.data.task}"'
+    task = job.data.task
+    return None if task == "classification" else f'needs classes, one to a sample, and data.task is "{task}"'

@@ -42,6 +42,10 @@ class Legend:
         meanings = np.array([self._meanings.get(value, UNLISTED) for value in found.tolist()])
         if self._coloured and mask.format == "JPEG":
             meanings = self._nearest(found)
+        if self._by_position and found.tolist() == [0, 255] and 255 not in self._void and self._count > 2:
+            raise Unfit(
+                f"is black and white, for {self._count} classes; if white means no class, set data.void = [255]"
+            )
         unlisted = np.where(meanings == UNLISTED, counts, 0)
         if unlisted.any() and (self._by_position or 2 * unlisted.sum() > values.size):
             raise self._stranger(int(found[unlisted.argmax()]))

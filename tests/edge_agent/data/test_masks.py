@@ -9,6 +9,7 @@ import shapes
 from fedge_agent.data import files, spool
 from fedge_agent.serving.cutting import Frames
 from fedge_core.errors import DataError, JobError
+from fedge_sim.simulation import paths_in
 from shapes import COLOURS, save
 
 PIXELS, MASK = shapes.scene(0)
@@ -99,6 +100,7 @@ def test_a_few_pixels_of_an_unlisted_colour_are_void_with_a_note(tmp_path):
         (COLOURS[MASK][..., ::-1].astype(np.uint8) + 1, "a.png", BY_COLOUR, "has the value #797979, which is no class"),
         (np.where(MASK == 2, 255, MASK), "a.png", TWO, r"set data.void = \[255\]"),
         (np.array([0, 128, 255], np.uint8)[MASK], "a.png", TWO, "has the value 128"),
+        (DISC * 255, "a.png", {}, "is black and white, for 3 classes"),
         (MASK, "a.jpg", {}, "is a JPEG"),
     ],
 )
@@ -209,3 +211,10 @@ def test_a_cameras_frame_is_stretched_as_a_file_is(tmp_path):
     cutter.suit(spec(shape=[3, 36, 16]))
     _, x = cutter.push(1, SimpleNamespace(data=(tmp_path / "a.jpg").read_bytes()))
     np.testing.assert_array_equal(x, loaded(tmp_path, shape=[3, 36, 16])[0])
+
+
+def test_a_simulation_takes_images_and_masks_for_one_devices_folders(tmp_path):
+    folder, job = shapes.write_device(tmp_path / "d0", 0, 2), shapes.job(simulation={"partition": "iid", "devices": 1})
+    assert paths_in(folder, job) == paths_in(tmp_path, job) == {"d0": folder}
+    with pytest.raises(DataError, match="has no subfolders for devices"):
+        paths_in(folder, shapes.job())
