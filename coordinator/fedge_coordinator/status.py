@@ -33,23 +33,10 @@ class ServingStatus(Struct, frozen=True):
 
     @classmethod
     def of(cls, told: Serving) -> "ServingStatus":
-        drift = (told.drift.inputs, told.drift.unknown / 100, told.drift.novelty) if told.drift else (0, None, None)
-        return cls(
-            told.release, printable(told.trouble), told.missed, *drift, told.drift.alarms if told.drift else None
-        )
-
-
-class FittedStatus(Struct, frozen=True):
-    way: str  # by which the board fitted the model that it serves; empty if it serves the global one
-    samples: int
-    error: float | None  # of its own model on its validation data, as a canary measures it
-    global_error: float | None
-    detail: str  # all this in words
-
-    @classmethod
-    def of(cls, told: Fitted) -> "FittedStatus":
-        own, other = (told.evidence.gap.new, told.evidence.gap.old) if told.evidence else (None, None)
-        return cls(printable(told.way), told.samples, own, other, printable(verdict.of_fit(told)))
+        if not (drift := told.drift):
+            return cls(told.release, printable(told.trouble), told.missed, 0, None, None)
+        spell = drift.inputs, drift.unknown / 100, drift.novelty, drift.alarms
+        return cls(told.release, printable(told.trouble), told.missed, *spell)
 
 
 class DeviceStatus(Struct, frozen=True, gc=False):
