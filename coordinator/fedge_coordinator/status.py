@@ -39,6 +39,19 @@ class ServingStatus(Struct, frozen=True):
         return cls(told.release, printable(told.trouble), told.missed, *spell)
 
 
+class FittedStatus(Struct, frozen=True):
+    way: str  # by which the board fitted the model that it serves; empty if it serves the global one
+    samples: int
+    error: float | None  # of its own model on its validation data, as a canary measures it
+    global_error: float | None
+    detail: str  # all this in words
+
+    @classmethod
+    def of(cls, told: Fitted) -> "FittedStatus":
+        own, other = (told.evidence.gap.new, told.evidence.gap.old) if told.evidence else (None, None)
+        return cls(printable(told.way), told.samples, own, other, printable(verdict.of_fit(told)))
+
+
 class DeviceStatus(Struct, frozen=True, gc=False):
     name: str
     domain: str
