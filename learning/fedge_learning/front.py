@@ -42,7 +42,8 @@ class Front:
         scaled = self.scaled(tensors, torch.where(silent, tensors[MEAN], x))
         if self.shape == self.raw:
             return scaled
-        return scaled.unflatten(1, (self.raw[0], -1)).masked_fill(silent[..., None], 0).flatten(1, 2)
+        bands: Tensor = scaled.unflatten(1, (self.raw[0], -1))
+        return bands.masked_fill(silent[..., None], 0).flatten(1, 2)
 
     def absent(self, x: Tensor) -> Tensor:
         """[batch, channels, 1], for a job with optional channels."""

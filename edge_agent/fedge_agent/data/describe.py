@@ -199,11 +199,11 @@ class _Survey:
             tally.add_numbers(floats([cell for cell in cells if cell in numbers], "".join(numbers)))
         if fold(tally.name) not in self._strays:
             row = next((row for row, cell in enumerate(cells) if not is_number(cell)), 0)
-            what = NOT_A_NUMBER
-            if all(DRESSED.fullmatch(cell) or fold(cell) in MISSING for cell in texts[:100]):
+            what, some = NOT_A_NUMBER, [cell for cell in dict.fromkeys(texts) if fold(cell) not in MISSING][:100]
+            if all(map(DRESSED.fullmatch, some)):
                 what = "has thousands separators" if GROUPED.fullmatch(cells[row]) else "has brackets, a sign or a unit"
                 what += "; save it as a plain number"
-            elif all(PREFIXED.fullmatch(cell) or fold(cell) in MISSING for cell in texts[:100]):
+            elif all(map(PREFIXED.fullmatch, some)):
                 what = "has text before its number; save it as a plain number"
             self._strays[fold(tally.name)] = source.name, block.lines[row], what
 

@@ -68,8 +68,8 @@ class Reading:
         if lacking := [spec.features[place] for place in optional if missing[usable, place].any()]:
             reason = f"without {listed(lacking, 6)}"
             self.note(usable & missing[:, optional].any(axis=1), "row", reason, lines, "took")
-        found: Flags = np.delete(missing, optional, axis=1).any(axis=1) if spec.required else missing.all(axis=1)
-        return found & bool(spec.window)
+        found = np.delete(missing, optional, axis=1).any(axis=1) if spec.required else missing.all(axis=1)
+        return np.asarray(found & bool(spec.window))
 
     def note(self, which: Flags, unit: str, reason: str, lines: Sequence[int] | None, verb: str = "left out") -> None:
         if count := int(np.count_nonzero(which)):

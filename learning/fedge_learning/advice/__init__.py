@@ -79,7 +79,9 @@ def advise(
     unlabelled = bool(first.column and first.column.missing > 0.5)
     for device in everyone.devices:
         if not first.is_on(device):
-            sheet.flag(device, f"has fewer than {FEWEST} labelled samples, so it cannot take part")
+            sheet.flag(
+                device, f"has fewer than {FEWEST} labelled samples, so it cannot take part in a job that needs labels"
+            )
             unlabelled = True
     if not (labelled := {device: found for device, found in everyone.devices.items() if first.is_on(device)}):
         raise DataError(f"no device has {FEWEST} labelled samples, which is the fewest that one can train on")

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from fedge_agent import batches
+from fedge_agent.data.describe import describe
 from fedge_agent.data.files import load
 from fedge_agent.data.samples import Samples
 from fedge_core.job import Data
@@ -72,3 +73,7 @@ def test_a_paired_batch_has_labels_only_if_ten_samples_do(known):
     assert sorted(u.ravel()) == list(range(40))
     assert (set(y), set(mask)) == (({1}, {1}) if known == 10 else ({-1}, {0}))
     assert known < 10 or set(x.ravel()) == set(range(0, 40, 4))
+
+
+def test_a_long_stretch_with_no_labels_does_not_make_the_column_suspect(write):
+    assert describe(write(csv([""] * 200 + ["idle"] * 20))).problems == ()
