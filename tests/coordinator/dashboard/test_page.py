@@ -5,7 +5,11 @@ import pytest
 import staged
 from browsers import chromium, tab
 from fedge import Fleet
+from fedge_coordinator.continual import record
 from fedge_coordinator.dashboard.access import TOKEN_VARIABLE
+from fedge_coordinator.store import Store
+from fedge_core.messages import Condition
+from fedge_core.serving import Drift, Serving
 from processes import eventually
 from staged import NASTY, member
 
@@ -27,9 +31,9 @@ def tooltip(page, chart, across, down):
     page.mouse.move(0, 0)
     for _ in range(500):
         box = canvas.bounding_box()
-        page.mouse.move(box["x"] + across * box["width"], box["y"] + down, steps=2)
-        if page.locator("#tip").is_visible():
-            return page.locator("#tip").inner_text().split("\n\n")
+        page.mouse.move(box["x"] + across * box["width"], box["y"] + down)
+        if text := page.locator("#tip").evaluate("(tip) => !tip.hidden && tip.innerText"):
+            return text.split("\n\n")
         page.mouse.move(0, 0)
         page.wait_for_timeout(50)
     raise AssertionError("no tooltip came")
@@ -67,6 +71,18 @@ def test_the_pages_policy_stops_any_script_but_its_own(browser, tmp_path):
     with browser.new_page() as page:
         page.goto(report.as_uri())
         assert (page.locator("h1").inner_text(), page.evaluate("window.hit")) == ("staged", None)
+
+
+def test_alarms_and_a_standing_job_are_at_the_top(browser, tmp_path):
+    with Store(staged.fleet(tmp_path, {"pump": member(), "fan": member()})) as store:
+        store.set_presence([("pump", True, Condition(serving=Serving(1, drift=Drift(100, 40, 2.0, alarms=1))))])
+        settings = store.run().state.job.continual
+        record.save(store, record.Cycles(name="line", digest=b"", settings=settings, runs=[1], verdict="it is kept"))
+    with tab(browser) as page:
+        page.goto(Fleet(tmp_path).report(tmp_path / "report.html").as_uri())
+        page.wait_for_selector("h1")
+        alarm, _, standing = page.locator(".banner").all_inner_texts()
+        assert (alarm, standing[:17], standing[-10:]) == ("Alarm on pump", "Standing job line", "it is kept")
 
 
 def test_ten_thousand_devices_are_searched_sorted_and_filtered_a_page_at_a_time(browser, tmp_path):
