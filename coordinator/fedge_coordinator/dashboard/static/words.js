@@ -13,7 +13,7 @@ const figure = (value, most = 4) =>
   Math.abs(value) >= 1e9 ? value.toExponential(1) : Math.abs(value) >= 1000 ? whole(value) : digits(value, most);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share, decimals = 1) => `${(100 * share).toFixed(decimals)}%`;
-const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const sentence = (text) => text.replace(/^[a-z](?=[a-z]*( |$))/, (letter) => letter.toUpperCase()); // but not mIoU
 const score = (measure, value) => (value == null ? "–" : measure.share ? percent(value) : figure(value));
 const scoreTick = (measure) => (value) => (measure.share ? `${digits(100 * value, 4)}%` : figure(value));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
