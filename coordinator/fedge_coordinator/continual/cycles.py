@@ -32,7 +32,8 @@ def found(store: Store, digest: bytes, state: RunState, blobs: Mapping[str, byte
     with store.transaction():
         if (before := stored(store)) and not before.stopped:
             store.set_stopped(before.latest, True)
-            model = f'; model.weights = "{RUN_PREFIX}{before.base}" would go on from its model' * bool(before.base)
+            onward = before.base and not state.job.model.weights
+            model = f'; model.weights = "{RUN_PREFIX}{before.base}" would go on from its model' if onward else ""
             log.warning('this takes the place of the standing job "%s"%s', before.name, model)
         store.drop_run(PATTERN)
         store.save_run(replace(state, number=PATTERN), {**blobs, STATE: msgpack.encode(state)})

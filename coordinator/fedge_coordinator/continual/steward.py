@@ -47,7 +47,9 @@ class Steward:
             return False
         if not cycles.verdict and cycles.latest not in store.queue():
             cycling.judge(store)
-            cycles = stored(store) or cycles
+            if (cycles := stored(store) or cycles).verdict and not cycles.stopped:
+                new, every = f"{cycles.settings.new_samples:,}", cycles.settings.every
+                log.info("the next cycle waits for %s new samples, and until %s after the last began", new, every)
         if cycles.undeployed and not cycles.stopped:
             self._deploy(cycles)
         if self._once and (cycles.stopped or (cycles.count >= self._once[1] and self._is_settled(cycles))):
