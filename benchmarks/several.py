@@ -1,6 +1,6 @@
 """Runs with several models, in simulation, beside one global model and beside training alone.
 
-    python benchmarks/several.py --data FOLDER [--tables clusters,starts,architectures] [--seeds 0,1,2] [--out FILE]
+    python benchmarks/several.py --data FOLDER [--tables clusters,starts,...] [--seeds 0,1,2] [--out FILE]
 
 FOLDER holds `mnist` and `hapt`.
 
@@ -8,7 +8,8 @@ clusters       MNIST at four right angles. Each has 10 training devices of 300 d
                held-out device of 1,000 from the test set. A device that is alone is scored on the one of its angle.
 starts         The clusters alone, after 5 rounds, on three more seeds for each; also with few digits.
 architectures  HAPT's 21 training subjects are dealt to three architectures. Each model is scored on all 9 held-out
-               subjects. Then the same again, where the devices of each architecture never see one of the classes.
+               subjects.
+lacking        The same, where the devices of each architecture never see one of the classes.
 """
 
 import statistics
@@ -49,6 +50,7 @@ ARCHITECTURES = {
     "small": {"name": "cnn1d", "args": {"widths": [12, 16, 24]}},
     "linear": {"name": "summary", "args": {}},
 }
+APART: dict[str, object] = {"teaching.share": 0}
 LACKED = "walking_upstairs", "sitting", "walking_downstairs"
 
 
@@ -145,17 +147,26 @@ def accuracies(folder: Path, hapt: Path, job: Job) -> Row:
 
 def architecture_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, Row]]:
     job, groups = dealt(load_job(HAPT_JOB), hapt := data / "hapt", seed)
-    lacking, apart = write_lacking(hapt, scratch / f"lacking{seed}", job), {"teaching.share": 0}
-    contenders = {
-        "teaching each other": (hapt, {}),
-        "each federated apart": (hapt, apart),
-        "a device alone": (hapt, apart | alone([names[0] for names in groups], job.training.rounds)),
-        "lacking a class, teaching": (lacking, {}),
-        "lacking a class, apart": (lacking, apart),
-    }
-    for name, (source, settings) in contenders.items():
-        simulated(scratch / "hapt", job, source, settings)
+    loners = alone([names[0] for names in groups], job.training.rounds)
+    for name, settings in {"teaching": {}, "federated apart": APART, "a device alone": APART | loners}.items():
+        simulated(scratch / "hapt", job, hapt, settings)
         yield name, accuracies(scratch / "hapt", hapt, job)
+
+
+def lacking_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, Row]]:
+    job, _ = dealt(load_job(HAPT_JOB), hapt := data / "hapt", seed)
+    lacking = write_lacking(hapt, scratch / f"lacking{seed}", job)
+    for name, settings in {"lacking a class, teaching": {}, "lacking a class, apart": APART}.items():
+        simulated(scratch / "hapt", job, lacking, settings)
+        yield name, accuracies(scratch / "hapt", hapt, job)
+
+
+TABLES = {
+    "clusters": cluster_trials,
+    "starts": start_trials,
+    "architectures": architecture_trials,
+    "lacking": lacking_trials,
+}
 
 
 def summed_up(trials: list[tuple[str, Row]]) -> list[Row]:
@@ -173,13 +184,13 @@ def summed_up(trials: list[tuple[str, Row]]) -> list[Row]:
 
 def main() -> None:
     parser = report.parser(__doc__, "the folder that holds mnist and hapt")
-    parser.add_argument("--tables", default="clusters,starts,architectures")
+    parser.add_argument("--tables", default=",".join(TABLES))
     parser.add_argument("--seeds", default="0,1,2")
     arguments, rows = parser.parse_args(), []
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         for table in arguments.tables.split(","):
-            trials = {"clusters": cluster_trials, "starts": start_trials, "architectures": architecture_trials}[table]
+            trials = TABLES[table]
             seeds = map(int, arguments.seeds.split(","))
             found = []
             for trial in (trial for seed in seeds for trial in trials(arguments.data, Path(scratch), seed)):

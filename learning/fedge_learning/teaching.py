@@ -3,8 +3,9 @@
 It makes examples from a model's prototypes. In each round it then trains every other model on them as a device would.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from fedge_core.job import Job
@@ -18,6 +19,7 @@ from fedge_learning.source import Source, blamed_on_model, importing
 from fedge_learning.step import steps
 
 STATELESS = "randomize", "smoothing"  # of the job's methods, those that need no history and no other device
+TRIED, AGREED = 12, 0.2  # examples of a class, at most; and the share of them that the model must get right
 
 
 class JobTeacher:
@@ -36,6 +38,19 @@ class JobTeacher:
         seed = int(generator("examples", self._job.seed, round).integers(2**63))
         with torch.no_grad(), blamed_on_model("no examples can be made; set teaching.share = 0", self._source):
             return prototypes.examples(self._network, _in_torch(model), devices, seed)
+
+    def credible(self, model: Tensors, examples: Tensors, known: Collection[int]) -> Tensors:
+        """Less each class that the model knows from its own devices, and yet hardly ever sees in these examples.
+
+        The sites then contradict each other, or the examples are poor.
+        """
+        values, labels, kept = _in_torch(model), examples["y"], np.ones(len(examples["y"]), bool)
+        for label in set(known) & set(labels.tolist()):
+            own = examples["x"][labels == label]
+            with torch.no_grad():
+                scores, _ = self._network(values, torch.tensor(own[:: -(-len(own) // TRIED)]), train=False)
+            kept[labels == label] = (scores.argmax(1) == label).float().mean().item() >= AGREED
+        return {name: rows[kept] for name, rows in examples.items()}
 
     def lesson(self, model: Tensors, examples: Tensors, hyper: Mapping[str, float], round: int, count: int) -> Tensors:
         """The change in the model's weights over so many steps."""

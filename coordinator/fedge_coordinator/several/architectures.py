@@ -121,7 +121,9 @@ class MixedRun(SeveralRun):
         return tensors.load(stored) if (stored := self._strands[model].blobs.get(EXAMPLES)) else {}
 
     def _lesson(self, model: str, tally: Tally) -> Tensors:
-        if not (examples := _joined([self._examples(other) for other in sorted(self._strands) if other != model])):
+        others = [each for other in sorted(self._strands) if other != model and (each := self._examples(other))]
+        known = set(map(int, self._examples(model).get("y", ())))
+        if not (examples := _joined([self._teacher(model).credible(tally.model, each, known) for each in others])):
             return {}
         part = self._strands[model].state
         samples = median_low([member.samples for member in part.members.values() if member.updates] or [0])

@@ -1,6 +1,6 @@
 """What a run with several models needs that takes torch, a disk or a thread, and so is handed to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
@@ -18,6 +18,9 @@ T = TypeVar("T")
 class Teacher(Protocol):
     def examples(self, model: Tensors, devices: Sequence[Tensors], round: int) -> Tensors:
         """Samples `x` and labels `y` that match the prototypes in these devices' sums; empty if there are none."""
+
+    def credible(self, model: Tensors, examples: Tensors, known: Collection[int]) -> Tensors:
+        """Those that do not contradict what the model has learnt of the `known` classes."""
 
     def lesson(self, model: Tensors, examples: Tensors, hyper: Mapping[str, float], round: int, count: int) -> Tensors:
         """The change in the model's weights over so many steps on the examples."""

@@ -99,3 +99,13 @@ def test_a_job_that_cannot_have_several_models_says_why(tmp_path, text, said):
     (tmp_path / "job.toml").write_text(toys.JOB + text)
     with pytest.raises(JobError, match=said):
         load_job(tmp_path / "job.toml")
+
+
+def test_sites_that_contradict_each_other_do_not_spoil_each_others_models(fleet_of, tmp_path):
+    for seed, name in enumerate(TREE):
+        toys.write_waves(tmp_path / name, seed)
+        if name.startswith("pi"):
+            file = tmp_path / name / "waves.csv"
+            file.write_text(file.read_text().replace("slow", "?").replace("fast", "slow").replace("?", "fast"))
+    status = fleet_of(tmp_path, TREE).run(changed(JOB, {"teaching.share": 1}))
+    assert min(model.holdout["accuracy"] for model in status.models) > 0.95
