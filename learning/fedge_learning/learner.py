@@ -70,7 +70,7 @@ def probing(network: Network, job: Job) -> dict[PlanName, Routine]:
     """In a run with several models: the loss by which a device chooses its cluster, or its prototypes."""
     if job.clusters.count == 1:
         return {"probe": prototypes.device(network)} if job.teaching.share else {}
-    routine = scoring(network, "train")
+    routine = scoring(network, "validation" if job.data.unlabelled else "train")  # which could have under ten labels
     return {"probe": replace(routine, stages=tuple(changed(stage, most=CHOSEN_BY) for stage in routine.stages))}
 
 
