@@ -5,6 +5,7 @@ Whatever a plan says, no fold covers fewer than ten samples, and no batch outlas
 
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from fedge_agent import batches
 from fedge_agent.data.samples import Dataset, Samples
+from fedge_agent.data.unlabelled import labelled
 from fedge_agent.origins import Source
 from fedge_agent.private import Spending
 from fedge_agent.stopwatch import Stopwatch
@@ -57,7 +59,7 @@ class Stages:
         return self._engine.fetch(self._state[name])
 
     def run(self, plan: Plan, data: Dataset, spending: Spending | None, source: Source | None = None) -> Effort:
-        """`source` is for the stages that see unlabelled samples otherwise than the job does."""
+        """`source` is for the stages that read unlabelled samples in a job that does not."""
         effort = Effort()
         for stage in plan.stages:
             if not stage.first_round <= self._task.round <= (stage.last_round or self._task.round):
@@ -83,13 +85,13 @@ class Stages:
         return effort
 
     def _samples(self, stage: Stage, data: Dataset, source: Source | None) -> Samples:
-        job, split = self._program.job, stage.over or "all"
-        if source and stage.unlabelled not in (None, job.data.unlabelled):
-            try:
-                data = source.dataset(replace(job.data, unlabelled=stage.unlabelled), job.evaluation.validation)
-            except DataError:  # it has no labels
-                return data.all.where(np.arange(0))
-        samples: Samples = getattr(data, split)
+        job = self._program.job
+        samples: Samples = getattr(data, stage.over or "all")
+        if job.data.unlabelled and stage.unlabelled is False:
+            return samples.where(labelled(samples))
+        if source and stage.unlabelled and stage.over == "train" and not job.data.unlabelled:
+            with suppress(DataError):  # a file that only this reading opens must not cost the plain score
+                return source.dataset(replace(job.data, unlabelled=True), job.evaluation.validation).train
         return samples
 
     def _run(self, graph: str, batch: Tensors) -> None:

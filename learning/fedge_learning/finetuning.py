@@ -17,7 +17,6 @@ from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine
 
 COUNTS = "local/finetune/counts"
-SMOOTHING = 0.1
 PRESENT = 3  # samples of a class, below which the global model speaks for it
 COUNTED = 5000  # samples
 
@@ -35,6 +34,7 @@ def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
     if not names and not local:
         raise JobError("personal.finetune finds no parameter to train; see personal.layers")
     statistics = [name for name in network.statistics if name in local]
+    smoothing = job.methods.get("smoothing", {}).get("share", 0.0)  # as in the run, or the logits would change size
     offsets = {OWN + name: torch.zeros_like(model[name]) for name in names if name in local}
 
     def own(tensors: Named) -> dict[str, Tensor]:
@@ -52,7 +52,7 @@ def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
             before, _ = network(tuning.as_it_came(tensors, [*names, *statistics]), tensors["batch/x"], train=False)
         present = (tensors[COUNTS] >= PRESENT).float()
         labels, left = network.task.targets(tensors), before.softmax(1) * (1 - present)
-        aims = (1 - SMOOTHING) * labels + SMOOTHING * present / network.task.outputs
+        aims = (1 - smoothing) * labels + smoothing * present / network.task.outputs
         aims = left + (1 - left.sum(1, keepdim=True)) * aims / aims.sum(1, keepdim=True)
         return -(aims * scores.log_softmax(1)).sum(1).mean()
 
