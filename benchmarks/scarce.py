@@ -84,6 +84,7 @@ def digits(source: Path, folder: Path) -> Path:
 def main() -> None:
     parser = report.parser(__doc__, "a folder with hapt/ and mnist/")
     parser.add_argument("--tables", default="labels,digits,channels")
+    parser.add_argument("--only", default="", help="a word in the names of the jobs to run")
     parser.add_argument("--seeds", type=int, default=3)
     options, rows = parser.parse_args(), []
     torch.set_num_threads(1)
@@ -96,7 +97,7 @@ def main() -> None:
         }
         for name in options.tables.split(","):
             table, arms, data = tables[name]()
-            for arm, changes in arms.items():
+            for arm, changes in (pair for pair in arms.items() if options.only in pair[0]):
                 runs = []
                 for seed in range(options.seeds):
                     runs.append(trained(fleet, table, changes, data, seed))

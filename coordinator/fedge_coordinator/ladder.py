@@ -55,7 +55,10 @@ class Ladder:
         with importing(self._source), blamed_on_model("the model cannot be cut down for a small board", self._source):
             swell = footprint.swell(self._main, self._draft(Form()).activations)
             for form, change in self._families():
-                draft, last = self._draft(form), None
+                try:
+                    draft, last = self._draft(form), None
+                except JobError:  # a method may need more to train than that form leaves
+                    continue
                 for parts in self._parts():
                     batch = -(-size // parts)
                     guess = footprint.guessed(draft.outline, draft.activations, batch, swell)

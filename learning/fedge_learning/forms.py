@@ -149,7 +149,8 @@ def activation_bytes(network: Network, job: Job, *, train: bool) -> int:
     for hook in hooks:
         hook.remove()
     held = sum(size for place, size in saved.items() if place not in {value.data_ptr() for value in tensors.values()})
-    return (held + 3 * largest) // len(x)
+    passes = 3 if train and job.data.unlabelled else 1  # at most two views, beside the labelled batch
+    return (passes * held + 3 * largest) // len(x)
 
 
 def _probe(job: Job, network: Network) -> Tensor:

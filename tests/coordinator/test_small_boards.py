@@ -75,6 +75,13 @@ def test_a_held_out_device_too_small_to_train_still_scores_the_whole_model(tmp_p
     assert (small.model_sha256, small.holdout) == (large.model_sha256, pytest.approx(large.holdout))
 
 
+def test_a_form_that_a_method_cannot_use_leaves_the_others(tmp_path):
+    sections = LARGE_BATCH | {"model": LARGE_BATCH["model"] | {"engine": "torch"}}
+    sections |= {"training": LARGE_BATCH["training"] | {"method": "pretrain"}}
+    forms = [rung.form for rung in ladder_of(tmp_path, sections).rungs()]
+    assert (Form(parts=2) in forms, any(form.frozen for form in forms)) == (True, False)
+
+
 def test_a_run_in_which_nobody_trains_the_whole_model_says_so(tmp_path, waves):
     size = mebibytes(tmp_path, MANY_WEIGHTS, HALF)
     status = run(tmp_path, waves, with_boards(tmp_path, MANY_WEIGHTS, d0=size, d1=size, d2=size))
