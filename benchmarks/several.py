@@ -6,7 +6,7 @@ FOLDER holds `mnist` and `hapt`.
 
 clusters       MNIST at four right angles. Each has 10 training devices of 300 digits from the training set, and one
                held-out device of 1,000 from the test set. A device that is alone is scored on the one of its angle.
-starts         The clusters alone, after 5 rounds, on three more seeds for each; also with few digits.
+starts         The clusters alone, after 5 rounds, on three more seeds for each, with 60 digits a device.
 architectures  HAPT's 21 training subjects are dealt to three architectures. Each model is scored on all 9 held-out
                subjects.
 lacking        The same, where the devices of each architecture never see one of the classes.
@@ -16,7 +16,6 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import product
 from math import comb
 from pathlib import Path
 
@@ -36,7 +35,7 @@ from fedge_learning.network import Network
 from report import Row
 from trials import HAPT_JOB
 
-ANGLES, DEVICES, DIGITS, TESTED = (0, 90, 180, 270), 10, 300, 1000
+ANGLES, DEVICES, DIGITS, FEW, TESTED = (0, 90, 180, 270), 10, 300, 60, 1000
 DIGITS_JOB = {
     "name": "angles",
     "data": {"kind": "arrays", "shape": [1, 28, 28], "classes": list(range(10))},
@@ -97,11 +96,11 @@ def cluster_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, 
 
 
 def start_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, Row]]:
-    for own, digits in product(range(3 * seed + 3, 3 * seed + 6), (DIGITS, 60)):
-        angles = write_angles(data / "mnist", scratch / f"angles{own}-{digits}", own, digits)
+    for own in range(3 * seed + 3, 3 * seed + 6):
+        angles = write_angles(data / "mnist", scratch / f"angles{own}-few", own, FEW)
         settings = {"seed": own, "clusters.count": 4, "training.rounds": 5}
         status = simulated(scratch / "digits", parse_job(DIGITS_JOB), angles, settings)
-        yield f"5 rounds, {digits} digits a device", {"adjusted_rand": adjusted_rand(status)}
+        yield f"5 rounds, {FEW} digits a device", {"adjusted_rand": adjusted_rand(status)}
 
 
 def write_lacking(hapt: Path, folder: Path, job: Job) -> Path:
