@@ -22,17 +22,20 @@ from fedge_core.job_file import changed, value_of
 DEVICES = 4
 JOB = {
     "name": "bccd",
-    "data": {"kind": "images", "task": "detection", "shape": [3, 144, 192], "classes": ["RBC", "WBC", "Platelets"]},
-    "training": {"rounds": 50, "schedule": "sync"},
+    "data": {"kind": "images", "task": "detection", "shape": [3, 120, 160], "classes": ["RBC", "WBC", "Platelets"]},
+    "training": {"rounds": 80, "schedule": "sync"},
     "methods": {"randomize": {"flip": True}},
     "evaluation": {"holdout": ["test"], "validation": 0.0},
     "export": {"calibrate": False},
 }
-ROWS = {
-    "federated": {},
-    "pooled": {"wire.compression": "none"},
-    "alone": {"wire.compression": "none"},
+ONE_DEVICE = {  # the best of those tried on pooled data
+    "wire.compression": "none",
+    "training.lr": 0.007,
+    "training.momentum": 0.9,
+    "training.server_lr": 1.0,
+    "training.server_momentum": 0.0,
 }
+ROWS = {"federated": {}, "pooled": ONE_DEVICE, "alone": ONE_DEVICE}
 
 
 def lay_out(source: Path, folder: Path, row: str, seed: int = 0, *, tune: bool = False) -> None:
