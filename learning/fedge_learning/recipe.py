@@ -41,8 +41,7 @@ def _usual(job: Job) -> Recipe:
     if job.data.task == "segmentation":
         return Recipe(("fedavgm", "randomize"), STEPS | {"server_momentum": 0.7}, {"lr": 0.004})
     if job.data.task == "detection":
-        adamw = {"lr": 0.003, "momentum": 0.7, "server_lr": 1.5, "server_momentum": 0.7}
-        return Recipe(("fedavgm", "randomize"), STEPS, adamw)
+        return Recipe(("fedavgm", "randomize"), STEPS, {"lr": 0.006, "server_momentum": 0.8})
     # A target may be the very size or speed of a signal. And an MLP has to learn each shifted sample anew.
     if job.data.task == "classification" and (kind := kind_of(job)) and job.model.settled(job.data).name != "mlp":
         bolder = {} if kind == "images" else {"lr": 0.2, "server_momentum": 0.7}
