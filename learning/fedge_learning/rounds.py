@@ -20,6 +20,7 @@ from fedge_core.plan import GLOBAL, Upload
 from fedge_learning import private_step
 from fedge_learning.choice import methods_of
 from fedge_learning.method import Hooks, Method
+from fedge_learning.methods.fedavgm import momentum_of
 from fedge_learning.network import Network
 from fedge_learning.periods import steps_by_period
 from fedge_learning.routine import Routine
@@ -72,8 +73,7 @@ def _require_bounded(methods: list[tuple[Method[Any], Any]], hooks: list[Hooks])
 
 
 def server(job: Job, tally: Tally) -> Proposal:
-    # Late updates push the way that the model has gone since, as momentum does (Mitliagkas et al., 2016).
-    momentum = (job.training.server_momentum or 0) / max(1, 0.5 + tally.lag)
+    momentum = momentum_of(job, tally)
     changes, memory = {}, {}
     for upload in tally.uploads:
         if upload.tensor.startswith(GLOBAL) and upload.reduce == "mean":
