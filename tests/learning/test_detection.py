@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from fedge_core.codings import Exact
 from fedge_core.job import Data
-from fedge_learning import distortions
+from fedge_core.job_file import parse_job
+from fedge_core.learner import Tally
+from fedge_core.plan import Upload
+from fedge_learning import distortions, rounds
+from fedge_learning.choice import settled
 from fedge_learning.detection import precision
 from fedge_learning.detection.boxes import USUAL_SIZE, Truth
 from fedge_learning.detection.decoding import Found
@@ -144,3 +149,13 @@ def test_an_export_may_list_its_boxes_in_another_order_but_not_move_them():
     assert all(map(np.array_equal, TASK.aligned(found, expected), expected))
     found[1] += 0.01
     assert np.abs(TASK.aligned(found, expected)[1] - expected[1]).max() == pytest.approx(0.01)
+
+
+def test_the_default_recipe_has_nesterovs_momentum_on_the_coordinator():
+    data = {"kind": "images", "task": "detection", "shape": [3, 16, 16], "classes": ["a"]}
+    job, memory = settled(parse_job({"name": "job", "data": data})), {}
+    uploads = (Upload("model/w", Exact(), "mean", "update", "train"),)
+    for change, step in (1, 1 + 0.8 * 1), (-2, -2 + 0.8 * (0.8 - 2)):
+        proposal = rounds.server(job, Tally({"model/w": np.float32([change])}, uploads, {}, memory, 4))
+        memory = proposal.memory
+        assert proposal.changes["model/w"] == pytest.approx([step])
