@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 
-from msgspec import Struct, json, msgpack
+from msgspec import DecodeError, Struct, json, msgpack
 
+from fedge_agent.confinement import cap_memory, private_output
 from fedge_agent.origins import is_live, source_of
 from fedge_agent.sensing.clock import Clock
-from fedge_agent.work import WorkerSettings, cap_memory
+from fedge_agent.work import WorkerSettings
 from fedge_core.errors import DataError
 from fedge_core.messages import MAX_TEXT, Request
 from fedge_core.packing import compress
@@ -43,7 +44,7 @@ def attend(request: Request, time: float | None, settings: WorkerSettings, repor
             # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
             found = subprocess.check_output(command, input=order, cwd=settings.shelf, start_new_session=True)
             report(Attended(request, msgpack.decode(found, type=Finding)))
-        except (OSError, subprocess.CalledProcessError):
+        except (OSError, DecodeError, subprocess.CalledProcessError):
             report(Attended(request, Finding("it failed to get at its data; see the device's own log")))
 
     Thread(target=wait, daemon=True).start()
@@ -81,12 +82,13 @@ def main() -> None:
     os.nice(settings.nice)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     cap_memory(settings.memory)
-    try:
-        finding = find(order, settings.data, Path(settings.folder))
-    except DataError as error:
-        print(error, file=sys.stderr)
-        finding = Finding(error.public[:MAX_TEXT])
-    sys.stdout.buffer.write(msgpack.encode(finding))
+    with private_output() as output:
+        try:
+            finding = find(order, settings.data, Path(settings.folder))
+        except DataError as error:
+            print(error, file=sys.stderr)
+            finding = Finding(error.public[:MAX_TEXT])
+        output.write(msgpack.encode(finding))
 
 
 if __name__ == "__main__":

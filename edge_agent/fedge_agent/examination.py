@@ -4,7 +4,6 @@ python -m fedge_agent.examination SETTINGS
 """
 
 import logging
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_agent import fitting, overtime, scoring, worker
+from fedge_agent.confinement import cap_memory, private_output
 from fedge_agent.continual.source import Keeper, Untrained
 from fedge_agent.data.files import fingerprint
 from fedge_agent.data.own import Reader
@@ -24,7 +24,7 @@ from fedge_agent.runner import NO_MEMORY, excerpt, shelved
 from fedge_agent.shelf import Shelf
 from fedge_agent.state import StateFolder
 from fedge_agent.updater import Examine, Examined
-from fedge_agent.work import WorkerSettings, cap_memory
+from fedge_agent.work import WorkerSettings
 from fedge_core import verdict
 from fedge_core.errors import DataError, FedgeError
 from fedge_core.messages import MAX_TEXT
@@ -140,9 +140,7 @@ def main() -> None:
     (folder / SCRATCH).mkdir(mode=0o700, exist_ok=True)
     source: Source = source_of(settings.data, folder if (live := is_live(settings.data)) else folder / SCRATCH)
     source = Untrained(Keeper(source, folder)) if exam.held.manifest.continues else source
-    # A reader of the owner's may print.
-    with os.fdopen(os.dup(1), "wb") as output:
-        os.dup2(2, 1)
+    with private_output() as output:
         shelf, stamp = Shelf(folder / FOLDER, True), _stamp(settings) if exam.held.manifest.kit and not live else ""
         found = examine(exam, shelf, source, settings.threads, live=live, learnt=partial(_learnt, folder), stamp=stamp)
         output.write(msgpack.encode(found))

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary, finalize
 import numpy as np
 
 from fedge_agent import overtime
-from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
+from fedge_agent.data.samples import Dataset, Floats, Integers, Samples, in_bytes
 from fedge_core.backbone import FEATURES, PIXELS, function_digest, weights_of
 from fedge_core.graph_check import check_graph
 from fedge_core.plan import Backbone, Split
@@ -134,10 +134,7 @@ class Extractor:
         return cache
 
     def _key(self, image: Floats) -> bytes:
-        """Pixels are hashed faster as bytes, but a user's reader may give any floats."""
-        whole = image.clip(0, 255).astype(np.uint8)
-        exact = whole if np.array_equal(whole, image) else image
-        return sha256(self._salt + exact.tobytes()).digest()[: KEY.itemsize]
+        return sha256(self._salt + in_bytes(image).tobytes()).digest()[: KEY.itemsize]
 
     def _computed(self, image: Floats) -> Floats:
         """One image at a time, which takes the least memory, and gives the same bits whatever its neighbours."""

@@ -1,7 +1,5 @@
 """What the agent asks of its worker, and what it gets back."""
 
-import resource
-
 from msgspec import Struct
 
 from fedge_core.account import Account
@@ -65,10 +63,3 @@ class WorkerSettings(Struct, frozen=True):
     nice: int = 0
     share_samples: bool = False
     remember: int = 0  # bytes
-
-
-def cap_memory(memory: int) -> None:
-    """Of the calling process, for good."""
-    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = memory if ceiling == resource.RLIM_INFINITY else min(memory, ceiling)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

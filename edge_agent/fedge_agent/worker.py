@@ -3,9 +3,7 @@
 python -m fedge_agent.worker SETTINGS
 """
 
-import ctypes
 import os
-import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,20 +14,18 @@ from threading import Thread
 from msgspec import json, msgpack
 
 from fedge_agent import overtime
+from fedge_agent.confinement import cap_memory, die_with_parent
 from fedge_agent.continual.source import Keeper
 from fedge_agent.origins import source_of
 from fedge_agent.runner import Runner
 from fedge_agent.shelf import Shelf
-from fedge_agent.work import Work, WorkerSettings, cap_memory
+from fedge_agent.work import Work, WorkerSettings
 from fedge_core.engine import Engine
-
-PR_SET_PDEATHSIG = 1
 
 
 def begin() -> WorkerSettings:
     """Comes before an engine is loaded, which can take long."""
-    # A paused worker cannot see for itself that the agent has gone.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    die_with_parent()
     return json.decode(sys.argv[1], type=WorkerSettings)
 
 

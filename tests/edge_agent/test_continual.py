@@ -1,5 +1,7 @@
 """The lasting split and the memory of a board, on real files and a real store."""
 
+from queue import Queue
+
 import numpy as np
 import pytest
 from msgspec import json
@@ -7,15 +9,20 @@ from msgspec.structs import replace
 
 from fedge import parse_job
 from fedge_agent import continual
+from fedge_agent.clerk import attend
 from fedge_agent.continual.counting import new_samples
 from fedge_agent.continual.source import Keeper
 from fedge_agent.data.folder import Files
+from fedge_agent.data.own import Reader
 from fedge_agent.origins import source_of
 from fedge_agent.sensing.blocks import Block, Signal
 from fedge_agent.sensing.clock import Clock
 from fedge_agent.sensing.store import Store
 from fedge_agent.settings import Settings, changed
+from fedge_agent.work import WorkerSettings
 from fedge_core.errors import FedgeError
+from fedge_core.messages import Request
+from fedge_core.requests import CountNew, Finding
 
 WINDOW = 10
 
@@ -187,3 +194,35 @@ def test_a_damaged_memory_is_not_trained_on(tmp_path, remembered):
     [path] = continual.memories(tmp_path / "state")
     path.write_bytes(path.read_bytes()[:3000] + b"?" + path.read_bytes()[3001:])
     assert classes(read(tmp_path, REPLAYING, 2, room=7000).train) == [84, 0, 0]
+
+
+def test_a_board_that_remembers_can_have_known_anomalies(tmp_path):
+    write(tmp_path, "a", 0, 40, "ok"), write(tmp_path, "b", 100, 12, "worn")
+    spec = {"kind": "table", "task": "anomaly", "channels": ["x"], "normal": ["ok"]}
+    assert classes(read(tmp_path, job("", spec), 1, room=7000).all) == [40, 12, 0]
+
+
+def test_images_from_a_reader_of_fractions_are_replayed_as_they_were(tmp_path):
+    (tmp_path / "own.py").write_text("import numpy\ndef read(path): yield numpy.load(path), path.stem")
+    (data := tmp_path / "data").mkdir()
+    np.save(data / "a.npy", np.arange(20).reshape(20, 1, 1, 1) / 32)
+    board = Keeper(Files(Reader(data, f"{tmp_path}/own.py:read")), tmp_path / "state", 10_000)
+    the_job = job(data={"kind": "images", "shape": [1, 1, 1]}, training={"method": "replay"})
+    before = rows(board.for_run(the_job.data, the_job, 1).train)
+    (data / "a.npy").unlink()
+    np.save(data / "b.npy", np.arange(20).reshape(20, 1, 1, 1) + 100)
+    assert {value for value in rows(board.for_run(the_job.data, the_job, 2).train) if value < 1} == before
+
+
+def test_a_reader_that_prints_does_not_spoil_the_count(tmp_path):
+    (tmp_path / "own.py").write_text("def read(path):\n    print('reading', path)\n    yield [[1]] * 20, 'a'")
+    write(tmp_path, "a", 0, 1, "a")
+    origin = str(Reader(tmp_path / "data", f"{tmp_path}/own.py:read"))
+    asks, answers = CountNew(job(data={"kind": "table", "channels": ["x"]}).data), Queue()
+    attend(
+        Request(1, 1, 1, 0, asks),
+        None,
+        WorkerSettings("", str(tmp_path), origin, str(tmp_path), 1, 1 << 30),
+        answers.put,
+    )
+    assert answers.get(timeout=120).finding == Finding(new_samples=20)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedge_agent.data.names import fold
 from fedge_agent.data.samples import Integers, Samples
 from fedge_core.job import Data
+from fedge_core.job.data import ANOMALOUS, NORMAL
 
 VALUES = 1 << 18  # that are read at a time
 
@@ -29,7 +30,8 @@ class Marks:
 
 def marks_of(samples: Samples, spec: Data) -> Marks:
     """A store's samples go by where it has them, and any others by their values."""
-    names = np.array([*map(name_mark, spec.class_names), 0], np.int64)  # the last is for those with no label
+    named = (NORMAL, ANOMALOUS) if spec.watches else map(name_mark, spec.class_names)
+    names = np.array([*named, 0], np.int64)  # the last is for those with no label
     labels = samples.labels[:]
     labels = names[labels] if labels.dtype.kind == "i" else labels.view(np.int32).astype(np.int64)
     if placed := samples.places():

@@ -12,7 +12,7 @@ import numpy as np
 from fedge_agent.continual import files
 from fedge_agent.continual.marks import Marks, located, name_mark, portions
 from fedge_agent.continual.sides import TRAIN, VALIDATION, Sides
-from fedge_agent.data.samples import Flags, Floats, Integers, Samples, Targets
+from fedge_agent.data.samples import Flags, Floats, Integers, Samples, Targets, in_bytes
 from fedge_agent.data.unlabelled import has_label
 from fedge_core.job import Data
 from fedge_core.tensors import Tensors
@@ -32,7 +32,7 @@ def renewed(held: Tensors, samples: Samples, marks: Marks, sides: Sides, spec: D
     def rows(indices: Integers) -> Tensors:
         x, y = samples.take(indices)
         values = marks.keys[indices], groups[indices], sides[indices], samples.labels[:][indices]
-        return dict(zip(FIELDS, (*values, x.astype(np.uint8 if spec.kind == "images" else x.dtype), y), strict=True))
+        return dict(zip(FIELDS, (*values, in_bytes(x) if spec.kind == "images" else x, y), strict=True))
 
     one = rows(np.arange(1))
     gone = _chosen(held, _gone(held, marks)) if held else _chosen(one, np.arange(0))

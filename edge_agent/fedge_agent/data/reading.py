@@ -42,7 +42,7 @@ class Reading:
         if not self.labels:
             return np.zeros(count, np.int64)
         label = self.labels.one(self.labels.folder_of(self.source, self.data), count, self.source)
-        nothing = LEFT_OUT if self.spec.classes else np.nan
+        nothing = LEFT_OUT if self.spec.named else np.nan
         return np.full(count, nothing if label is None else label, self.labels.type)
 
     def lacks_labels(self) -> None:

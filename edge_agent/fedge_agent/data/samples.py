@@ -97,6 +97,12 @@ def _taken(parts: Sequence[Part], positions: Integers, type: Any) -> NDArray[Any
     return found
 
 
+def in_bytes(pixels: Floats) -> NDArray[Any]:
+    """Unless that would change them: a user's reader may give any floats."""
+    whole = pixels.clip(0, 255).astype(np.uint8)
+    return whole if np.array_equal(whole, pixels) else pixels
+
+
 def entry_type(labels: Any) -> np.dtype[Any]:
     """How a sample's position and label are stored."""
     return np.dtype([("position", np.int64), ("label", labels)])

@@ -6,9 +6,7 @@ Its standard input is a socket. It sends the model's description, and then the o
 or else a reason, and ends. Memory is tight, so it imports as little as it can.
 """
 
-import ctypes
 import os
-import resource
 import struct
 import sys
 from contextlib import suppress
@@ -17,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedge_agent.confinement import cap_memory, die_with_parent
 from fedge_core.errors import FedgeError
 
-PR_SET_PDEATHSIG, SIGKILL = 1, 9
 HEADER = struct.Struct("<BI")  # whether all is well, and the length of what follows
 SHAPE = struct.Struct("<64s9I")  # an array's name, the number of its axes, and their sizes
 
@@ -49,14 +47,12 @@ def _send(out: BufferedIOBase, well: bool, data: bytes) -> None:
 
 
 def main(path: str, memory: str, device: str) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
+    die_with_parent()
     with suppress(OSError):  # if memory runs out: after the worker, and before the agent and its recorder
         Path("/proc/self/oom_score_adj").write_text("500")
     from fedge_agent.serving.model import Model
 
-    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = int(memory) if ceiling == resource.RLIM_INFINITY else min(int(memory), ceiling)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    cap_memory(int(memory))
     with suppress(ConnectionError), os.fdopen(0, "wb", closefd=False) as out:
         try:
             model = Model(Path(path), "it", device)

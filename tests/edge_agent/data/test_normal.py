@@ -65,3 +65,9 @@ def test_folders_label_their_files_and_those_at_the_top_are_normal(write, listed
     for name in "a.csv", "ok/may/b.csv", "worn/c.csv":
         write("a\n" + "1\n" * 10, name)
     assert listed(load(tmp_path, table(normal=("ok",), label_from="folder"), 0).all)[1] == [0] * 20 + [1] * 10
+
+
+def test_a_misspelt_normal_folder_is_left_out(write, listed, tmp_path):
+    for name in "healthy/a.csv", "helthy/b.csv":
+        write("a\n" + "1\n" * 10, name)
+    assert listed(load(tmp_path, table(normal=("healthy",), label_from="folder"), 0).all)[1] == [0] * 10
