@@ -11,6 +11,7 @@ from fedge_core.errors import listed
 from fedge_core.job import Data, Job
 from fedge_core.job.continual import REPLAY
 from fedge_core.job.own_method import entries
+from fedge_core.names import fold
 from fedge_learning.choice import DEFAULT
 from fedge_learning.methods.distill import DISTILL
 from fedge_learning.network import Network
@@ -19,10 +20,10 @@ from fedge_learning.recipe import recipe_for
 
 def origins(old: Data, new: Data) -> list[int | None]:
     """For each class, its place among the old ones. `data.label_values` can give it an old one's name."""
-    places = {_folded(name): place for place, name in enumerate(old.class_names)}
+    places = {fold(name): place for place, name in enumerate(old.class_names)}
     found: list[int | None] = [None] * len(new.classes)
     for label, number in new.labels:
-        found[number] = places.get(_folded(label)) if found[number] is None else found[number]
+        found[number] = places.get(fold(label)) if found[number] is None else found[number]
     return found
 
 
@@ -80,7 +81,3 @@ def against_forgetting(job: Job, before: Job | None) -> Job:
 
 def _has_closed_form(job: Job, names: list[str]) -> bool:
     return "ridge" in (*names, *recipe_for(job).methods)
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()

@@ -6,6 +6,8 @@ from typing import Literal, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from fedge_core.names import fold
+
 FEWEST = 10  # samples behind any figure that leaves a board
 MOST_VALUES = 100
 
@@ -75,10 +77,10 @@ class Description(Struct, frozen=True, kw_only=True):
 
     def public(self, shown: Iterable[str] = ()) -> "Description":
         """What may leave the board: aggregates over ten samples or more, with values only of the columns `shown`."""
-        names = {name.strip().casefold() for name in shown}
+        names = {fold(name) for name in shown}
         return replace(
             self,
-            columns=tuple(column.public(column.name.strip().casefold() in names) for column in self.columns),
+            columns=tuple(column.public(fold(column.name) in names) for column in self.columns),
             folders=_common(self.folders),
             rates=_common(self.rates),
             shapes=_common(self.shapes),

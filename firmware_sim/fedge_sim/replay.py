@@ -10,12 +10,12 @@ import numpy as np
 from fedge_agent.data.describe import describe
 from fedge_agent.data.formats import format_of, sources_of
 from fedge_agent.data.labels import Labels
-from fedge_agent.data.names import fold
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.reading import Reading, Rows
 from fedge_core.description import Column, Description
 from fedge_core.errors import FedgeError, listed, nearest
 from fedge_core.job import Data
+from fedge_core.names import fold
 from fedge_sim.tapes import Piece, Tape
 
 log = logging.getLogger(__name__)

@@ -40,6 +40,7 @@ def test_an_override_is_read_as_toml_and_a_bare_word_as_text(path):
         ("training.lr=nan", "training.lr: expected a number"),
         ("evaluation.holdout=a", 'evaluation.holdout: expected a list such as ["a", "b"], got text'),
         ('data.classes=["a", "A"]', '"a" appears 2 times in data.classes'),
+        ('data.classes=["caf\u00e9 one", "cafe\u0301  one"]', "appears 2 times in data.classes"),
         ("data.label=a", '"a" appears 2 times in data.channels and data.label'),
         ("data.kind=arrays", 'data.shape is needed when data.kind is "arrays"'),
         ("data.window=999999999", "has more than 16777216 values"),

@@ -12,6 +12,7 @@ from fedge_core.job import masks
 from fedge_core.job.alarms import Alarms
 from fedge_core.job.boxes import MOST_BOXES, USUAL_BOXES, USUAL_SCORE
 from fedge_core.job.section import Count, Positive, Section, Text
+from fedge_core.names import fold
 from fedge_core.tasks import TASKS, TaskName
 
 MAX_SAMPLE_VALUES = 2**24
@@ -69,9 +70,9 @@ class Data(Section, frozen=True, kw_only=True):
         _distinct(self.columns, "data.columns")
         for column, values in self.categories.items():
             _distinct(map(str, values), f"data.categories.{column}")
-        columns = set(map(_folded, self.columns))
+        columns = set(map(fold, self.columns))
         for name in self.used_columns if columns else ():
-            if _folded(name) not in columns:
+            if fold(name) not in columns:
                 raise ValueError(f'"{name}" is not among data.columns; {nearest(name, self.columns[:10_000])}')
         if self.time and self.units.get(self.time, "s") not in SECONDS:
             raise ValueError(f"data.units.{self.time} must be one of {', '.join(SECONDS)}")
@@ -94,7 +95,7 @@ class Data(Section, frozen=True, kw_only=True):
     def _check_optional(self) -> None:
         _distinct(self.optional, "data.optional")
         for name in self.optional:
-            if _folded(name) not in map(_folded, self.features):
+            if fold(name) not in map(fold, self.features):
                 raise ValueError(f'"{name}" in data.optional is not a channel; {nearest(name, self.features)}')
 
     def _check_labels(self) -> None:
@@ -174,8 +175,8 @@ class Data(Section, frozen=True, kw_only=True):
     @property
     def optional_places(self) -> list[int]:
         """Among the features."""
-        optional = set(map(_folded, self.optional))
-        return [place for place, name in enumerate(self.features) if _folded(name) in optional] if optional else []
+        optional = set(map(fold, self.optional))
+        return [place for place, name in enumerate(self.features) if fold(name) in optional] if optional else []
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -196,11 +197,7 @@ class Data(Section, frozen=True, kw_only=True):
         return (len(self.channels), self.window) if self.window else self.shape
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _distinct(names: Iterable[str], where: str) -> None:
-    for name, times in Counter(map(_folded, names)).most_common(1):
+    for name, times in Counter(map(fold, names)).most_common(1):
         if times > 1:
             raise ValueError(f'"{name}" appears {times} times in {where}')

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedge_agent.data.names import fold
 from fedge_agent.data.samples import Integers, Samples
 from fedge_core.job import Data
 from fedge_core.job.data import ANOMALOUS, NORMAL
+from fedge_core.names import fold
 
 VALUES = 1 << 18  # that are read at a time
 

@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge_agent.data import images
-from fedge_agent.data.names import fold
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.sources import Source, find
 from fedge_core.job import Data
+from fedge_core.names import fold
 from fedge_core.tasks import TaskName
 
 # By task: a module of this package, and its `Annotator`.

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from fedge_agent.data import arrays
 from fedge_agent.data.header import require_spelling
-from fedge_agent.data.names import fold
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.sources import Source
 from fedge_core.errors import nearest
+from fedge_core.names import fold
 
 PIECE_VALUES = 1 << 17
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from fedge_agent.data.blocks import coded
 from fedge_agent.data.header import require_spelling
 from fedge_agent.data.labels import MOST_STRANGERS
-from fedge_agent.data.names import fold
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.samples import Floats, Targets
 from fedge_agent.data.table import categories
+from fedge_core.names import fold
 
 Array = NDArray[Any]
 TWO_WAYS = (

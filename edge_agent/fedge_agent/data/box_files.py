@@ -7,8 +7,9 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from fedge_agent.data.names import NUMBER, fold
+from fedge_agent.data.names import NUMBER
 from fedge_agent.data.sources import Source
+from fedge_core.names import fold
 
 LARGEST_FILE = 1 << 20  # bytes
 CORNERS = "xmin", "ymin", "xmax", "ymax"

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TextIO
 
 from fedge_agent.data.blocks import Block, Grid
 from fedge_agent.data.header import MOST_TITLE_LINES, SEPARATORS, Header
-from fedge_agent.data.names import fold
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.sources import Source
+from fedge_core.names import fold
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from fedge_agent.data.box_files import Faulty, text_of
-from fedge_agent.data.names import fold
 from fedge_agent.data.sources import Source
+from fedge_core.names import fold
 
 PLAIN = "classes.txt", "labels.txt", "_classes.txt", "predefined_classes.txt"
 YAML = ".yaml", ".yml"

@@ -21,13 +21,14 @@ from fedge_agent.data.decimals import GROUPED, Decimals, floats, is_number
 from fedge_agent.data.formats import IMAGES, VIDEOS, format_of, sources_of
 from fedge_agent.data.header import cells_of, may_be_remarks
 from fedge_agent.data.layout import layout_of
-from fedge_agent.data.names import MISSING, fold
+from fedge_agent.data.names import MISSING
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Floats
 from fedge_agent.data.sources import Source, whole
 from fedge_agent.data.tally import Tally
 from fedge_core.description import MOST_VALUES, Column, Description
 from fedge_core.errors import DataError
+from fedge_core.names import fold
 
 MOST_COLUMNS = 5000
 MOST_FOLDERS = 1001

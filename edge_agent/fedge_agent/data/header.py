@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from fedge_agent.data.names import MISSING, NUMBER, fold, quoted
+from fedge_agent.data.names import MISSING, NUMBER, quoted
 from fedge_agent.data.reading import Reading
 from fedge_agent.data.sources import Source
 from fedge_agent.data.times import WRITTEN
 from fedge_core.errors import DataError, nearest, resembling
+from fedge_core.names import fold
 
 # A comma comes after those that files with decimal commas have, and a space last, since any cell may hold one.
 SEPARATORS = "\t;|, "

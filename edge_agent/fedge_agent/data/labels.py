@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct, field
 
-from fedge_agent.data.names import MISSING, NUMBER, Names, fold, quoted
+from fedge_agent.data.names import MISSING, NUMBER, Names, quoted
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Integers
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
 from fedge_core.job.data import ANOMALOUS, NORMAL
+from fedge_core.names import fold
 
 # Similarity as difflib measures it: "idel" to "idle" is 0.75, "abnormal" to "normal" 0.86, "lying" to "laying" 0.91.
 SIMILAR = 0.75

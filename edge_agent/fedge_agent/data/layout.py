@@ -4,7 +4,8 @@ import re
 from collections import Counter
 
 from fedge_agent.data.header import FEW_LINES, SEPARATORS, Header, cells_of, is_value, unwrapped, with_units
-from fedge_agent.data.names import MISSING, NUMBER, UNIT, fold
+from fedge_agent.data.names import MISSING, NUMBER, UNIT
+from fedge_core.names import fold
 
 LABELS = {"label", "labels", "class", "activity", "target", "outcome"}
 OVERFLOWS = {"inf", "ovf"}

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from fedge_agent.data import images
 from fedge_agent.data.annotations import Annotator
 from fedge_agent.data.legend import Legend, Unfit, patches
-from fedge_agent.data.names import fold
 from fedge_agent.data.reading import Reading
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
 from fedge_core.job.masks import VOID, as_written
+from fedge_core.names import fold
 
 if TYPE_CHECKING:
     from PIL.Image import Image

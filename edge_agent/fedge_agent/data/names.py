@@ -1,9 +1,10 @@
-"""When two names, of columns, classes or categories, are the same."""
+"""What a cell's text stands for: a number, a unit, a missing value, or one of the job's names."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
+
+from fedge_core.names import fold
 
 # A folded name that is really a number.
 NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]{1,3})?")
@@ -15,11 +16,6 @@ UNIT = (
     r"|(?i:lux|lx|[rb]pm|dps|rad|deg(?:rees)? ?[cf]?|celsius|fahrenheit|percent|[mk]?ohms?|volts?|amps?|watts?|grams?"
     r"|(?:centi|milli)?met(?:er|re)s?|in|inch(?:es)?|ft|feet|lbs?|mph|secs?|seconds?))(?:/[\w^²]+)?"
 )
-
-
-def fold(name: str) -> str:
-    """A name without its letter case, its spare spaces or its choice of Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", name).split()).casefold().replace("\N{MINUS SIGN}", "-")
 
 
 def quoted(text: str) -> str:

@@ -86,7 +86,7 @@ class Reader(os.PathLike[str]):
         import numpy as np
 
         from fedge_agent.data import arrays
-        from fedge_agent.data.names import fold
+        from fedge_core.names import fold
 
         spec, source = reading.spec, reading.source
         for x, y in self._pairs(reading):

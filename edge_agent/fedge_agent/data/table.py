@@ -12,11 +12,12 @@ from fedge_agent.data.blocks import Block
 from fedge_agent.data.cells import Cells, opened
 from fedge_agent.data.decimals import Decimals, is_number
 from fedge_agent.data.header import Header, find_header
-from fedge_agent.data.names import MISSING, Names, fold, quoted
+from fedge_agent.data.names import MISSING, Names, quoted
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.samples import Floats, Integers
 from fedge_agent.data.times import NotATime, Seconds, moments, timed
 from fedge_core.job.data import SECONDS
+from fedge_core.names import fold
 
 FRACTION = re.compile(r"\s*[+-]?[0-9]*[.,]([0-9]+([eE][+-][0-9]+)?)")
 FEWEST_ALIKE = 10  # numbers with equally many decimals, before one with fewer is taken to be cut short

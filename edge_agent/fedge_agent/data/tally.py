@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge_agent.data.decimals import floats, is_number
-from fedge_agent.data.names import MISSING, fold
+from fedge_agent.data.names import MISSING
 from fedge_agent.data.times import NotATime, moments, pace, steps_of
 from fedge_core.description import MOST_VALUES, Column
 from fedge_core.job.data import SECONDS
+from fedge_core.names import fold
 
 Doubles = NDArray[np.float64]
 

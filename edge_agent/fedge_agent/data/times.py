@@ -12,9 +12,10 @@ from math import nan
 import numpy as np
 from numpy.typing import NDArray
 
-from fedge_agent.data.names import MISSING, fold
+from fedge_agent.data.names import MISSING
 from fedge_agent.data.rates import TOLERANCE, at_job_rate
 from fedge_agent.data.reading import Reading, Rows
+from fedge_core.names import fold
 
 Seconds = NDArray[np.float64]
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 from msgspec import DecodeError, json
 
-from fedge_agent.data.names import fold
 from fedge_agent.data.rates import MOST_DOWN, MOST_UP
 from fedge_agent.data.resample import Resampler
 from fedge_agent.data.samples import Floats
@@ -14,6 +13,7 @@ from fedge_agent.sensing.blocks import Signal
 from fedge_agent.sensing.settings import Conversion, Settings
 from fedge_core.errors import DataError, listed, resembling
 from fedge_core.job import Data
+from fedge_core.names import fold
 
 TOLERANCE = 0.1  # between a rate that was only measured, and the one that it is taken for
 OFF_PACE = 1.3  # the same for one run of samples, as a ratio; it is timed less well

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import UNKNOWN, Errors, Prediction
 from fedge_core.job import Data
+from fedge_core.names import fold
 
 
 def names_of(spec: Data) -> list[str]:
-    return [name.strip().casefold() for name in spec.class_names]
+    return [fold(name) for name in spec.class_names]
 
 
 class Classification:

@@ -8,11 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from fedge_agent.data.names import fold
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Box, Errors, Prediction
 from fedge_core.job import Data
 from fedge_core.job.boxes import CLASS, COLUMNS, DIFFICULT, EMPTY, answers_in
+from fedge_core.names import fold
 
 SAME = 0.5  # the IoU from which a box is right
 SHUFFLES = 3

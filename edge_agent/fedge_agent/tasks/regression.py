@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
 from fedge_core.job import Data
+from fedge_core.names import fold
 
 LARGEST = 1e30
 SHUFFLES = 20
@@ -45,7 +46,7 @@ class Regression:
         return np.asarray(np.mean([self.errors(random.permutation(answers), truths) for _ in range(SHUFFLES)], axis=0))
 
     def rivals(self, other: Data) -> bool:
-        return self._target == other.label
+        return fold(self._target) == fold(other.label)
 
     def shared(self, other: Data, truths: Targets) -> Flags:
         return np.ones(len(truths), bool)

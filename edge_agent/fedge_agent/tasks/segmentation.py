@@ -14,6 +14,7 @@ from fedge_agent.prediction import Errors, Prediction
 from fedge_agent.tasks.classification import names_of
 from fedge_core.job import Data
 from fedge_core.job.masks import COLOURED, VOID, values_of
+from fedge_core.names import fold
 
 CANARY_GRID, SHADOW_GRID = 32, 8  # points a side
 NONE = 0  # in place of a name's checksum, at a void pixel
@@ -41,7 +42,7 @@ class Segmentation:
         if not prediction.mask or not prediction.shares:
             return None
         mask = np.asarray(Image.open(BytesIO(prediction.mask), formats=["PNG"]))
-        names = [name.strip().casefold() for name in prediction.shares]
+        names = [fold(name) for name in prediction.shares]
         return _checksums(names).take(_on_grid(mask, SHADOW_GRID)).tobytes()
 
     def apart(self, one: bytes, other: bytes) -> float:

@@ -13,9 +13,10 @@ from fedge_core.description import FEWEST, Description
 from fedge_core.errors import DataError, JobError, listed, printable, resembling
 from fedge_core.job import Data, Job
 from fedge_core.job_file import parse_job
+from fedge_core.names import fold
 from fedge_core.tasks import TASKS, TaskName
 from fedge_learning.advice import annotated, anomalies, columns, holdout, recipe, samples, target
-from fedge_learning.advice.pool import Pool, commonest, fold
+from fedge_learning.advice.pool import Pool, commonest
 from fedge_learning.advice.sheet import Sheet
 
 if sys.version_info >= (3, 11):

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedge_core.errors import DataError, listed, nearest
+from fedge_core.names import fold
 from fedge_learning.advice import target
-from fedge_learning.advice.pool import Pool, fold, merged
+from fedge_learning.advice.pool import Pool, merged
 from fedge_learning.advice.samples import Layout
 from fedge_learning.advice.sheet import Sheet
 from fedge_learning.advice.target import Target

@@ -4,7 +4,8 @@ import re
 from statistics import median
 
 from fedge_core.description import FEWEST, MOST_VALUES
-from fedge_learning.advice.pool import Pool, Pooled, fold
+from fedge_core.names import fold
+from fedge_learning.advice.pool import Pool, Pooled
 
 CALENDAR = {"year", "month", "day", "hour", "minute", "second"}
 IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^(index|idx|subject|user|patient|session|trial|recording))$|[a-z]I[dD]$")

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fedge_core.errors import DataError, nearest
-from fedge_learning.advice.pool import Pool, added, fold
+from fedge_core.names import fold
+from fedge_learning.advice.pool import Pool, added
 from fedge_learning.advice.target import Target
 
 SHARE = 5  # one domain in so many

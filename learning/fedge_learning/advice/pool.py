@@ -7,12 +7,9 @@ from statistics import median
 from typing import TypeVar
 
 from fedge_core.description import FEWEST, Column, Description
+from fedge_core.names import fold
 
 Key = TypeVar("Key", bound=Hashable)
-
-
-def fold(name: str) -> str:
-    return name.strip().casefold()
 
 
 def added(counts: Iterable[Mapping[Key, int]]) -> Counter[Key]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fedge_core.description import FEWEST, MOST_VALUES
 from fedge_core.errors import DataError, listed, nearest
-from fedge_learning.advice.pool import Pool, Pooled, fold, merged
+from fedge_core.names import fold
+from fedge_learning.advice.pool import Pool, Pooled, merged
 from fedge_learning.advice.sheet import Sheet
 
 CLASS_NAMES = "label", "labels", "class", "activity", "y"
