@@ -14,7 +14,7 @@ from fedge_agent.updater import Commit, Examine, Keep, Updater
 from fedge_coordinator import deploying
 from fedge_coordinator.releasing import packed
 from fedge_coordinator.store import Store
-from fedge_core.job import Data
+from fedge_core.job import Data, Evaluation, Job
 from fedge_core.messages import Condition
 from fedge_core.release import Bounds
 from sites import TOP, Sites
@@ -52,7 +52,9 @@ def threshold(border, ballast=0):
 
 
 def release_of(model, data=TABLE, validation=0.2):
-    run = SimpleNamespace(number=1, round=1, job=SimpleNamespace(evaluation=SimpleNamespace(validation=validation)))
+    run = SimpleNamespace(
+        number=1, round=1, job=Job(name="job", data=data, evaluation=Evaluation(validation=validation))
+    )
     return packed(model, "float32", run, data, SCALES)
 
 
