@@ -1,18 +1,9 @@
 """What an agent lets a graph contain: a fixed list of operators on tensors, and nothing else.
 
-ONNX can also express loops, random numbers, custom operators and tensors read from local files. The check walks the
-protobuf fields without ONNX's schema (a board has no `onnx` package) and refuses every field that is not listed here.
-Field numbers are those of onnx.proto.
+ONNX can also express loops, random numbers, custom operators and tensors read from local files.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
-
-from fedge_core.errors import PeerError
+from fedge_core.onnx_fields import DOMAIN, FLOAT, NUMBER, TEXT, check_model, message, operator_among
 
 # Those from AveragePool on are only in graphs from torch's exporter: a backbone's, and those that calibrate int8.
 OPERATORS = frozenset(
@@ -29,75 +20,28 @@ OPERATORS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_VARINT, _BYTES, _FIXED32 = 0, 2, 5
-
-# For each allowed field: its wire types, and what checks its content.
-_Field = tuple[tuple[int, ...], Callable[[Any], None] | None]
-
-_NUMBER: _Field = ((_VARINT,), None)
-_FLOAT: _Field = ((_FIXED32,), None)
-_TEXT: _Field = ((_BYTES,), None)
-
 
 def check_graph(model: bytes) -> None:
     """Raise PeerError unless `model` is an ONNX model made only of what is allowed."""
-    if (
-        model[4:8] == b"ORTM"
-    ):  # ONNX Runtime would read these bytes as its own format, which this check cannot see into.
-        raise PeerError("the graph is not in ONNX format")
-    _walk("model", _MODEL, {7, 8}, model)
+    check_model(model, _MODEL)
 
 
-def _walk(kind: str, allowed: Mapping[int, _Field], required: set[int], content: bytes) -> None:
-    try:
-        fields = UnknownFieldSet(Empty.FromString(content))
-    except DecodeError:
-        raise PeerError(f"the graph is damaged: its {kind} cannot be read") from None
-    missing = set(required)
-    for field in fields:
-        wire_types, check = allowed.get(field.field_number, ((), None))
-        if field.wire_type not in wire_types:
-            raise PeerError(f"the graph uses a part of ONNX that is not allowed ({kind}, field {field.field_number})")
-        if check:
-            check(field.data)
-        missing.discard(field.field_number)
-    if missing:
-        raise PeerError(f"the graph is incomplete ({kind}, field {min(missing)})")
-
-
-def _message(kind: str, allowed: Mapping[int, _Field], *required: int) -> _Field:
-    return (_BYTES,), lambda content: _walk(kind, allowed, set(required), content)
-
-
-def _check_operator(name: bytes) -> None:
-    if (operator := name.decode(errors="replace")) not in OPERATORS:
-        raise PeerError(f"the graph uses the operator {operator[:40]!r}, which is not allowed")
-
-
-def _check_domain(name: bytes) -> None:
-    if name:
-        raise PeerError(
-            f"the graph uses the operator domain {name[:40].decode(errors='replace')!r}, which is not allowed"
-        )
-
-
-_DOMAIN: _Field = ((_BYTES,), _check_domain)
 # dims, data_type, name, raw_data
-_TENSOR = _message("tensor", {1: _NUMBER, 2: _NUMBER, 8: _TEXT, 9: _TEXT})
+_TENSOR = message("tensor", {1: NUMBER, 2: NUMBER, 8: TEXT, 9: TEXT})
 # name, f, i, s, ints, strings, type
-_ATTRIBUTE = _message("attribute", {1: _TEXT, 2: _FLOAT, 3: _NUMBER, 4: _TEXT, 8: _NUMBER, 9: _TEXT, 20: _NUMBER})
+_ATTRIBUTE = message("attribute", {1: TEXT, 2: FLOAT, 3: NUMBER, 4: TEXT, 8: NUMBER, 9: TEXT, 20: NUMBER})
 # input, output, name, op_type, attribute, domain
-_NODE = _message("node", {1: _TEXT, 2: _TEXT, 3: _TEXT, 4: ((_BYTES,), _check_operator), 5: _ATTRIBUTE, 7: _DOMAIN}, 4)
+_NODE = message("node", {1: TEXT, 2: TEXT, 3: TEXT, 4: operator_among(OPERATORS), 5: _ATTRIBUTE, 7: DOMAIN}, 4)
 # dim: dim_value
-_SHAPE = _message("shape", {1: _message("dimension", {1: _NUMBER}, 1)})
+_SHAPE = message("shape", {1: message("dimension", {1: NUMBER}, 1)})
 # name, type: tensor_type: (elem_type, shape)
-_DECLARATION = _message(
+_DECLARATION = message(
     "input or output",
-    {1: _TEXT, 2: _message("type", {1: _message("tensor type", {1: _NUMBER, 2: _SHAPE}, 1, 2)}, 1)},
+    {1: TEXT, 2: message("type", {1: message("tensor type", {1: NUMBER, 2: _SHAPE}, 1, 2)}, 1)},
     1,
     2,
 )
 # node, name, initializer, input, output
-_GRAPH = _message("graph", {1: _NODE, 2: _TEXT, 5: _TENSOR, 11: _DECLARATION, 12: _DECLARATION})
+_GRAPH = message("graph", {1: _NODE, 2: TEXT, 5: _TENSOR, 11: _DECLARATION, 12: _DECLARATION})
 # ir_version, graph, opset_import: (domain, version)
-_MODEL = {1: _NUMBER, 7: _GRAPH, 8: _message("operator set", {1: _DOMAIN, 2: _NUMBER})}
+_MODEL = {1: NUMBER, 7: _GRAPH, 8: message("operator set", {1: DOMAIN, 2: NUMBER})}
