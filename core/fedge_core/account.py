@@ -8,6 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from fedge_core.bounded import Number
+
 CLIPPED_SUM = "local/private/sum"  # of a batch's gradients, as one vector; each has a norm of at most 1
 NOISY_MEAN = "local/private/mean"  # what a step follows
 
@@ -15,16 +17,15 @@ COUNT_SHARE, PASS_SHARE = 0.01, 0.05  # of a device's budget: for its count, and
 SPENT = "it has spent its privacy budget for this run"
 
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
-Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Account(Struct, frozen=True, array_like=True):
-    series: Count  # of its run
+    series: Number  # of its run
     samples: Annotated[int, Meta(ge=1, le=10**9)]  # counted once, with noise; nothing uses the true number
     cost: Amount  # of that count and of the survey
     multiplier: Amount = 0.0  # of the steps' noise; set by its first training
-    planned: Count = 0  # the steps that its budget buys
-    steps: Count = 0
+    planned: Number = 0  # the steps that its budget buys
+    steps: Number = 0
     epsilon: Amount = 0.0
 
     @property

@@ -9,9 +9,10 @@ from math import inf
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from fedge_core.bounded import Number
 from fedge_core.envelope import CoordinatorEnvelope, DeviceEnvelope, Kind, kind_of
 from fedge_core.errors import PeerError
-from fedge_core.messages import AnyMessage, Number, Offer, Parcel, Result, Standing, Task
+from fedge_core.messages import AnyMessage, Offer, Parcel, Result, Standing, Task
 from fedge_core.packing import decode
 from fedge_core.transfer import FIRST_BLOCKS, Incoming, Intake, Outgoing
 

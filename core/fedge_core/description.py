@@ -7,8 +7,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fedge_core.names import fold
+from fedge_core.plan import MIN_SAMPLES
 
-FEWEST = 10  # samples behind any figure that leaves a board
+FEWEST = MIN_SAMPLES  # samples behind any figure that leaves a board
 MOST_VALUES = 100
 
 Key = TypeVar("Key")

@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from fedge_core.account import Account, Budget
+from fedge_core.bounded import MAX_TEXT as MAX_TEXT
+from fedge_core.bounded import Digest, Key, Number, Text
 from fedge_core.masking import Masking
 from fedge_core.plan import EngineName, PlanName, Split
 from fedge_core.release import Aim, Fitted, Report, Site
@@ -16,14 +18,9 @@ from fedge_core.requests import Asks, Finding, Time
 from fedge_core.serving import Serving
 
 HEARTBEAT = 30  # seconds between an idle device's hellos, unless the fleet is large
-MAX_TEXT, MAX_NOTES, MAX_COUNTS = 1000, 10, 20
+MAX_NOTES, MAX_COUNTS = 10, 20
 MAX_SAMPLES = 10**9  # that a result can state
 MAX_PARTS = 900  # of a backbone, each of a MiB
-
-Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Key = Digest
-Number = Annotated[int, Meta(ge=0, le=2**62)]
-Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 
 Word = Annotated[str, Meta(max_length=64)]

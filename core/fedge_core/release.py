@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 from nacl.exceptions import CryptoError
 from nacl.signing import SigningKey, VerifyKey
 
+from fedge_core.bounded import Digest, Number, Text
 from fedge_core.errors import PeerError
 from fedge_core.job import Data
 from fedge_core.packing import decode
@@ -28,10 +29,7 @@ MOST_ANSWERS = 1024  # values for each reference input
 PURPOSE = b"\0release\0"  # no device's name starts so, which keeps these signatures apart from those of messages
 SIGNATURE = 64  # bytes
 
-Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Number = Annotated[int, Meta(ge=0, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
-Text = Annotated[str, Meta(max_length=1000)]
 
 
 class Reference(Struct, frozen=True):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from fedge_core.bounded import Text
 from fedge_core.job import Data
 
 MAX_SPANS, MAX_LABEL = 100, 100  # in one request; characters
@@ -43,7 +44,7 @@ class Coverage(Struct, frozen=True, array_like=True):
 
 
 class Finding(Struct, frozen=True, array_like=True):
-    problem: Annotated[str, Meta(max_length=1000)] = ""  # why nothing could be done
+    problem: Text = ""  # why nothing could be done
     coverage: Annotated[tuple[Coverage, ...], Meta(max_length=MAX_SPANS)] = ()  # of each span
     skew: Annotated[float, Meta(ge=-1e11, le=1e11)] = 0.0  # seconds that a clock which claims to be right is ahead
     description: Annotated[bytes, Meta(max_length=MAX_DESCRIPTION)] = b""  # its public form, compressed

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 from msgspec import Struct, msgpack
 
+from fedge_core.bounded import Key
 from fedge_core.errors import FedgeError, PeerError
-from fedge_core.messages import Key
 from fedge_core.packing import decode
 
 PREFIX = "fedge1-"

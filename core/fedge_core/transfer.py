@@ -17,10 +17,11 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct, msgpack
 
+from fedge_core.bounded import Number
 from fedge_core.envelope import Kind, decrypt, encrypt
 from fedge_core.errors import PeerError
 from fedge_core.journal import Journals
-from fedge_core.messages import Number, Offer
+from fedge_core.messages import Offer
 from fedge_core.packing import decode
 
 BLOCK = 2048  # bytes; a chunk is a run of blocks

@@ -5,6 +5,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from fedge_core.job import Data
+from fedge_core.job.data import stride_of
 from fedge_core.release import Bounds, Evidence, Fitted, Gap
 from fedge_core.tasks import TASKS
 
@@ -27,12 +28,12 @@ def same_input(one: Data, other: Data) -> bool:
 
 def overlap_of(spec: Data) -> float:
     """How many samples go to an independent one, since windows share rows."""
-    return max(1.0, spec.window / _stride(spec)) if spec.window else 1.0
+    return max(1.0, spec.window / stride_of(spec.window, spec.stride)) if spec.window else 1.0
 
 
 def lag(evidence: Evidence, spec: Data) -> str:
     """Says so if the release would fall behind a live sensor, unless the one that is served does as badly."""
-    period = 1000 * _stride(spec) / spec.rate if spec.rate and spec.window else 0.0
+    period = 1000 * stride_of(spec.window, spec.stride) / spec.rate if spec.rate and spec.window else 0.0
     if period and evidence.milliseconds > max(period, 1.2 * evidence.milliseconds_before):
         return f"it takes {evidence.milliseconds:,.1f} ms a window, and one comes every {period:,.1f} ms"
     return ""
@@ -108,10 +109,6 @@ def of_fit(fitted: Fitted) -> str:
     if fitted.way:
         return f"serves its own model ({fitted.way} on {fitted.samples:,} samples){scores}"
     return f"serves the global model, as {fitted.note}{scores}"
-
-
-def _stride(spec: Data) -> int:
-    return spec.stride or max(1, (spec.window or 1) // 2)
 
 
 def _by_kind(found: Sequence[Evidence]) -> list[Evidence]:

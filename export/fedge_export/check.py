@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from fedge_core.plan import OUTPUT
 from fedge_core.runtime import Session, open_session
+from fedge_core.tensors import Array
 from fedge_export.noise import Noise
 from fedge_export.plain import plain_kernels
-from fedge_export.trace import OUTPUT_PREFIX, Function
+from fedge_export.trace import Function
 
 TRIALS = 5
 TOLERANCE = 1e-3  # of the change in a tensor
 ROUNDING = 2.0**-23
 NUDGE = 32 * ROUNDING  # about the error that a deep network's activations gather
 
-Array = NDArray[Any]
 Arrays = dict[str, Array]
 
 
@@ -93,7 +93,7 @@ def _run_graph(session: Session, inputs: Arrays) -> Arrays:
         results = session.run(None, {item.name: inputs[item.name] for item in session.get_inputs()})
     except Exception as error:
         raise Mismatch(f"ONNX Runtime cannot run its graph ({error})") from None
-    return {item.name.removeprefix(OUTPUT_PREFIX): x for item, x in zip(session.get_outputs(), results, strict=True)}
+    return {item.name.removeprefix(OUTPUT): x for item, x in zip(session.get_outputs(), results, strict=True)}
 
 
 def _run_eagerly(fn: Function, inputs: Arrays, seed: int) -> tuple[Arrays, Arrays]:

@@ -16,7 +16,7 @@ from fedge_core.errors import CompileError, PeerError
 from fedge_core.graph_check import check_graph
 from fedge_core.tensors import Array, Tensors
 from fedge_export.inference import Reference
-from fedge_export.sketch import IR_VERSION, declared
+from fedge_export.sketch import IR_VERSION, attribute_of, declared
 from fedge_export.template import exported_graph
 
 SMALL = 64  # values; a float tensor of no more stays in the graph
@@ -85,8 +85,7 @@ def _channel_axes(graph: onnx.GraphProto) -> dict[str, int]:
     axes = {}
     for node in graph.node:
         if node.op_type in ("Conv", "MatMul", "Gemm"):
-            transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-            axes[node.input[1]] = 0 if node.op_type == "Conv" or transposed else -1
+            axes[node.input[1]] = 0 if node.op_type == "Conv" or attribute_of(node, "transB") else -1
     return axes
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from fedge_core.plan import OUTPUT
 from fedge_export import lower_conv, lower_norm, lower_pointwise, lower_pool, lower_reduce, lower_resample, lower_shape  # noqa: F401
 from fedge_export.builder import DType, Wire, graph_input
 from fedge_export.layers import Layers
@@ -25,7 +26,6 @@ from fedge_export.value import Value, constant
 
 Function = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
-OUTPUT_PREFIX = "next/"
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd  # operators that torch itself defines by others
 # These look at a tensor's shape and type only.
 FACTORIES = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided", "new_zeros",
@@ -45,7 +45,7 @@ def trace(fn: Function, examples: Mapping[str, Tensor]) -> dict[str, Wire]:
             tracer.add_input(name, tensor)
         with layers.watching(), PoolFirst(), plain_kernels(tracer.is_traced), tracer, Noise(0, tracer.add_input):
             outputs = fn(inputs)
-        return {OUTPUT_PREFIX + name: tracer.value(tensor).dense() for name, tensor in outputs.items()}
+        return {OUTPUT + name: tracer.value(tensor).dense() for name, tensor in outputs.items()}
     except Unsupported as problem:
         raise Unsupported(f"{tracer.failed_in or layers.current()} {problem}") from None
 
@@ -116,11 +116,7 @@ class _Tracer(Interceptor):
                     self._views[tensor] = _View(func, args[0], args[1:], kwargs, slot)
             return result
         # A graph cannot raise, so assertions hold only while tracing.
-        if (
-            name in FACTORIES
-            or name == "_assert_async"
-            or not any(map(self.is_traced, _tensors([args, list(kwargs.values())])))
-        ):
+        if name in FACTORIES or name == "_assert_async" or not self._takes_traced(args, kwargs):
             result = func(*args, **kwargs)
             return result.zero_() if "empty" in name else result  # Stale memory would make the graph's bytes vary.
         if torch.Tag.data_dependent_output in func.tags:
@@ -137,6 +133,9 @@ class _Tracer(Interceptor):
             if tensor is not None and value is not None and tensor.numel():
                 self._values[tensor] = _conform(value, tensor)
         return result
+
+    def _takes_traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return any(map(self.is_traced, _tensors([args, list(kwargs.values())])))
 
     def _apply_rule(self, func: Any, result: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         rule = RULES.get(func.__name__) or RULES.get(func.overloadpacket.__name__)
@@ -176,10 +175,10 @@ class _Tracer(Interceptor):
         """Run `x.op_(...)` or `op(..., out=x)` as `op(...)`, and assign the result to x."""
         inputs = {key: value for key, value in kwargs.items() if key != "out"}
         pure = _pure_form(func)
-        if pure is None or not any(map(self.is_traced, _tensors([args, list(kwargs.values())]))):
-            if any(map(self.is_traced, _tensors([args, list(kwargs.values())]))):
-                raise Unsupported(f"changes a tensor in place with {func.overloadpacket}")
+        if not self._takes_traced(args, kwargs):
             return func(*args, **kwargs)
+        if pure is None:
+            raise Unsupported(f"changes a tensor in place with {func.overloadpacket}")
         target = kwargs.get("out", args[0])
         if torch.Tag.inplace_view in func.tags:
             # The tensor changes shape, so what it has been so far lives on under an alias.

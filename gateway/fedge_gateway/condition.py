@@ -5,10 +5,9 @@ from collections.abc import Collection
 from math import exp, log
 from statistics import median_low, mode
 
+from fedge_core.bounded import MAX_NUMBER
 from fedge_core.messages import MAX_COUNTS, Condition
 from fedge_core.serving import Drift, Serving
-
-MAX_NUMBER = 2**62
 
 
 def of_site(devices: Collection[Condition]) -> Condition:

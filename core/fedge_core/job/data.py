@@ -197,6 +197,10 @@ class Data(Section, frozen=True, kw_only=True):
         return (len(self.channels), self.window) if self.window else self.shape
 
 
+def stride_of(window: int, stride: int | None) -> int:
+    return stride or max(1, window // 2)
+
+
 def _distinct(names: Iterable[str], where: str) -> None:
     for name, times in Counter(map(fold, names)).most_common(1):
         if times > 1:

@@ -14,12 +14,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fedge_core.bounded import Key
+
 FEWEST, MOST = 3, 1 << 15  # devices in a circle
 MAX_DEGREE = 400
 
 Step = Literal["keys", "input", "shares"]
 Size = Annotated[int, Meta(ge=FEWEST, le=MOST)]
-Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Short = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
 

@@ -6,10 +6,7 @@ import numpy as np
 
 from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.samples import Integers, Targets
-
-
-def stride_of(window: int, stride: int | None) -> int:
-    return stride or max(1, window // 2)
+from fedge_core.job.data import stride_of
 
 
 def cut(lengths: Integers, window: int, stride: int | None, done: Integers | None = None) -> tuple[Integers, Integers]:

@@ -20,7 +20,7 @@ from fedge_agent.data.notes import Notes
 from fedge_agent.data.resample import Resampler
 from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
 from fedge_agent.data.unlabelled import divided
-from fedge_agent.data.windows import cut, stride_of
+from fedge_agent.data.windows import cut
 from fedge_agent.sensing.blocks import Signal
 from fedge_agent.sensing.fitting import (
     TOLERANCE,
@@ -38,6 +38,7 @@ from fedge_agent.sensing.stored import MOST_SPANS, Span, StoredSamples, StoreSou
 from fedge_core.description import Description
 from fedge_core.errors import DataError, listed
 from fedge_core.job import Data
+from fedge_core.job.data import stride_of
 
 PAGE_BYTES = 16_000  # of the store, from a page's first window to its last
 CACHE_BYTES = 8 << 20

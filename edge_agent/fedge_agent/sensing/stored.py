@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from fedge_agent.data.samples import Dataset, Flags, Floats, Integers, Samples
 from fedge_agent.data.sources import Source
 from fedge_agent.data.unlabelled import has_label
-from fedge_agent.data.windows import stride_of
 from fedge_agent.sensing.store import FILE, Missing, Store
 from fedge_core.errors import DataError
 from fedge_core.job import Data
+from fedge_core.job.data import stride_of
 
 MOST_SPANS = 100_000  # which bounds the worker's memory
 MOST_UNLABELLED = 100_000  # samples, the latest; more would only have the labelled ones thinned out with them

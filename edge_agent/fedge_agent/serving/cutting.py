@@ -7,11 +7,11 @@ from msgspec import json, structs
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fedge_agent.data.samples import Floats, Integers
-from fedge_agent.data.windows import stride_of
 from fedge_agent.sensing.blocks import Block, Signal
 from fedge_agent.sensing.fitting import Fitting, check_kind, is_off_pace, measured_rate, resampler_for, true_rate
 from fedge_agent.sensing.settings import Settings, is_serial
 from fedge_core.job import Data
+from fedge_core.job.data import stride_of
 from fedge_core.tasks import TASKS
 
 TIMED = 30.0  # seconds, about, over which a sensor's pace is measured
