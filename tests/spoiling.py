@@ -5,7 +5,8 @@ from unittest.mock import patch
 import numpy as np
 from msgspec.structs import replace
 
-from fedge_agent.runner import Runner, current_model, packed_program
+from fedge_agent.patching import current_model, packed_program
+from fedge_agent.runner import Runner
 from fedge_agent.work import Done
 from fedge_core.codec import decode_pieces, encode_pieces
 from fedge_core.pieces import Whole, applied

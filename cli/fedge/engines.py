@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from msgspec import json
 
 from fedge_agent.settings import Settings
-from fedge_agent.supervisor import worker_environment
+from fedge_agent.spawning import worker_environment
 from fedge_core.errors import FedgeError
 
 PATIENCE = 300  # seconds; TensorRT builds an engine first

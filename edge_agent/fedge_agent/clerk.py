@@ -4,11 +4,11 @@ python -m fedge_agent.clerk SETTINGS
 """
 
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from threading import Thread
 
 from msgspec import DecodeError, Struct, json, msgpack
@@ -16,6 +16,7 @@ from msgspec import DecodeError, Struct, json, msgpack
 from fedge_agent.confinement import cap_memory, private_output
 from fedge_agent.origins import is_live, source_of
 from fedge_agent.sensing.clock import Clock
+from fedge_agent.spawning import spawn
 from fedge_agent.work import WorkerSettings
 from fedge_core.errors import DataError
 from fedge_core.messages import MAX_TEXT, Request
@@ -37,14 +38,13 @@ class Attended:
 def attend(request: Request, time: float | None, settings: WorkerSettings, report: Callable[[Attended], None]) -> None:
     """Returns at once, and calls `report` on another thread."""
     order = msgpack.encode(Order(request.asks, Clock.read(time) if time and time >= CLOCK_SET else None))
-    command = [sys.executable, "-m", __name__, json.encode(settings).decode()]
+    given = json.encode(settings).decode()
 
     def wait() -> None:
         try:
-            # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
-            found = subprocess.check_output(command, input=order, cwd=settings.shelf, start_new_session=True)
+            found, _ = spawn(__name__, given, cwd=settings.shelf, env=None, stdin=PIPE, stdout=PIPE).communicate(order)
             report(Attended(request, msgpack.decode(found, type=Finding)))
-        except (OSError, DecodeError, subprocess.CalledProcessError):
+        except (OSError, DecodeError):  # the latter if it ended with no answer
             report(Attended(request, Finding("it failed to get at its data; see the device's own log")))
 
     Thread(target=wait, daemon=True).start()

@@ -18,10 +18,10 @@ from fedge_agent.confinement import cap_memory, private_output
 from fedge_agent.continual.source import Keeper, Untrained
 from fedge_agent.data.files import fingerprint
 from fedge_agent.data.own import Reader
+from fedge_agent.failures import OUT_OF_MEMORY, excerpt, lacks_memory, only_kind
 from fedge_agent.origins import Source, is_live, source_of
 from fedge_agent.releases import FOLDER, SCRATCH, Held, Own, assemble
-from fedge_agent.runner import NO_MEMORY, excerpt, shelved
-from fedge_agent.shelf import Shelf
+from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.state import StateFolder
 from fedge_agent.updater import Examine, Examined
 from fedge_agent.work import WorkerSettings
@@ -120,12 +120,11 @@ def _stamp(settings: WorkerSettings) -> str:
 
 
 def _public(error: Exception) -> str:
-    """A library's message could quote data, so only its kind leaves the board."""
     if isinstance(error, DataError):
         return f"it does not fit this board's data: {error.public}"
-    if NO_MEMORY.search(f"{type(error).__name__}: {error}"):
-        return "it ran out of memory"
-    return str(error) if isinstance(error, FedgeError) else f"{type(error).__name__}; see the device's own log"
+    if lacks_memory(error):
+        return OUT_OF_MEMORY
+    return str(error) if isinstance(error, FedgeError) else only_kind(error)
 
 
 def main() -> None:

@@ -3,11 +3,11 @@
 import logging
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf, sqrt
 from pathlib import Path
+from subprocess import PIPE
 from threading import Thread
 from time import monotonic
 
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from fedge_agent import overtime
 from fedge_agent.releases import SCRATCH, Held, Releases
 from fedge_agent.serving.server import Served, Server, Shadow
-from fedge_agent.supervisor import worker_environment
+from fedge_agent.spawning import spawn, worker_environment
 from fedge_agent.updater import Commit, Dismiss, Examine, Examined, Keep, Step, Updater
 from fedge_agent.work import WorkerSettings
 from fedge_core import verdict
@@ -113,16 +113,9 @@ class Examiner:
         Thread(target=self._wait, args=(self._process, exam), daemon=True).start()
 
     def _spawned(self) -> subprocess.Popen[bytes]:
-        settings = self._settings
-        # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
-        return subprocess.Popen(
-            [sys.executable, "-m", "fedge_agent.examination", json.encode(settings).decode()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=self._releases.shelf.folder,
-            env=worker_environment(settings.threads),
-            start_new_session=True,
-        )
+        given, environment = json.encode(self._settings).decode(), worker_environment(self._settings.threads)
+        folder = self._releases.shelf.folder
+        return spawn("fedge_agent.examination", given, cwd=folder, env=environment, stdin=PIPE, stdout=PIPE)
 
     def _wait(self, process: subprocess.Popen[bytes], exam: Examine) -> None:
         began, ended = monotonic(), False

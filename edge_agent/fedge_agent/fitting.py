@@ -14,8 +14,7 @@ from fedge_agent.data.samples import Dataset, Samples
 from fedge_agent.onnx_engine import OnnxEngine
 from fedge_agent.origins import Source
 from fedge_agent.releases import Held, Own
-from fedge_agent.runner import shelved
-from fedge_agent.shelf import Shelf
+from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stages import Stages
 from fedge_agent.stopwatch import RealStopwatch
 from fedge_agent.work import Work

@@ -1,7 +1,6 @@
 """Carries out one task: brings the model up to date, runs the plan's stages over the data, and codes the uploads."""
 
 import logging
-import re
 from dataclasses import replace as changed
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,23 +13,22 @@ from fedge_agent.carried import RESIDUAL, recalled, renewed
 from fedge_agent.continual.source import Keeper
 from fedge_agent.data.samples import Dataset
 from fedge_agent.discretion import UNFIT
+from fedge_agent.failures import OUT_OF_MEMORY, excerpt, lacks_memory, only_kind
 from fedge_agent.origins import Source
+from fedge_agent.patching import current_model, packed_program
 from fedge_agent.private import Spending, apart
-from fedge_agent.shelf import Shelf
+from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stages import Stages
 from fedge_agent.stopwatch import RealStopwatch, Stopwatch
 from fedge_agent.uploads import Diverged, release
 from fedge_agent.veil import SAMPLES, veiled
 from fedge_agent.work import Done, Failed, Outcome, Work
 from fedge_core import tensors
-from fedge_core.codec import decode_pieces
-from fedge_core.codings import Statistic
 from fedge_core.engine import Engine
-from fedge_core.errors import DataError, FedgeError, PeerError, printable
+from fedge_core.errors import DataError, FedgeError, PeerError
 from fedge_core.masking.contents import Contents
 from fedge_core.messages import MAX_NOTES, MAX_TEXT, Effort, Result, Task
-from fedge_core.pieces import applied
-from fedge_core.plan import GLOBAL, KEPT, MIN_SAMPLES, OWN, Program, Split, unpack_program
+from fedge_core.plan import KEPT, MIN_SAMPLES, OWN, Program, Split, unpack_program
 from fedge_core.room import lacks_room
 from fedge_core.tensors import Tensors, generator
 
@@ -38,9 +36,6 @@ if TYPE_CHECKING:
     from fedge_agent.features import Extractor
 
 log = logging.getLogger(__name__)
-
-# ONNX Runtime, torch, zstd and the system have no type of error in common for this.
-NO_MEMORY = re.compile(r"MemoryError|bad[_ ]alloc|(failed to|can't|cannot) allocate|(out of|not enough) memory", re.I)
 
 
 class Runner:
@@ -79,15 +74,11 @@ class Runner:
         except Exception as error:
             log.debug("the task failed", exc_info=True)
             kind, said = type(error).__name__, excerpt(error)
-            if NO_MEMORY.search(f"{kind}: {error}"):
-                return Failed(
-                    serial, f"the worker ran out of memory ({kind}: {said})", "it ran out of memory", "memory"
-                )
+            if lacks_memory(error):
+                return Failed(serial, f"the worker ran out of memory ({kind}: {said})", OUT_OF_MEMORY, "memory")
             if isinstance(error, FedgeError):
                 return Failed(serial, said, said)
-            # A library's message could quote data, so only its kind leaves the board.
-            public = f"{kind}; see the device's own log"
-            return Failed(serial, f"the task failed: {kind}: {said}", public, full=lacks_room(error))
+            return Failed(serial, f"the task failed: {kind}: {said}", only_kind(error), full=lacks_room(error))
 
     def _run(self, work: Work, shelf: Shelf, source: Source, stopwatch: Stopwatch) -> Done:
         task = work.task
@@ -206,40 +197,5 @@ def _extractor_of(program: Program, threads: int) -> "Extractor | None":
     return Extractor(program.backbone, program.job.data.shape, threads)
 
 
-def excerpt(error: BaseException) -> str:
-    """For an error that may quote what the coordinator sent, which can be of any length."""
-    text = str(error)
-    return printable(text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "...")
-
-
-def packed_program(work: Work, shelf: Shelf) -> bytes:
-    if work.program and shelf.put(work.program, replaceable=True) != work.task.program:
-        raise PeerError("the program does not match its hash")
-    return work.program or shelved(shelf, work.task.program)
-
-
-def shelved(shelf: Shelf, digest: bytes) -> bytes:
-    if (data := shelf.get(digest)) is None:
-        raise FedgeError("a file in the agent's folder is missing or damaged; restart the agent to have it made again")
-    return data
-
-
 def _carried(work: Work, shelf: Shelf) -> Tensors:
     return tensors.load(shelved(shelf, work.memory)) if work.memory and work.task.plan == "train" else {}
-
-
-def current_model(work: Work, program: Program, shelf: Shelf) -> Tensors:
-    layout, task = program.tensors(GLOBAL), work.task
-    if task.base == task.model:
-        return tensors.from_bytes(shelved(shelf, task.base), layout)
-    content = bytearray(shelved(shelf, task.base) if task.base else sum(map(tensors.padded_size, layout.values())))
-    model = tensors.from_bytes(content, layout)  # type: ignore[arg-type]
-    variances = {coding.variance for coding in program.downlink.values() if isinstance(coding, Statistic)}
-    for patch in work.patches:
-        # In place, and so a tensor at a time. A statistic's steps are in units of the variance before the patch.
-        before = model | {name: model[name].copy() for name in variances}
-        for name, piece in decode_pieces(patch, layout).items():
-            model[name][...] = applied({name: piece}, before, program.downlink)[name]
-    if shelf.put(content, replaceable=True) != task.model:  # type: ignore[arg-type]
-        raise PeerError("the model, once patched, does not match its hash")
-    return model

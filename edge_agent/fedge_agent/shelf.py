@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from fedge_core.disk import make_folder, write_atomically
+from fedge_core.errors import FedgeError
 
 
 class Shelf:
@@ -34,3 +35,9 @@ class Shelf:
         kept = {digest.hex() for digest in digests}
         for name in set(os.listdir(self.folder)) - kept:
             os.unlink(f"{self.folder}/{name}")
+
+
+def shelved(shelf: Shelf, digest: bytes) -> bytes:
+    if (data := shelf.get(digest)) is None:
+        raise FedgeError("a file in the agent's folder is missing or damaged; restart the agent to have it made again")
+    return data

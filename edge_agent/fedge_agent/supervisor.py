@@ -1,10 +1,8 @@
 """Starts the worker process when it is needed, hands it work, pauses it, and kills it if it is unwanted or stuck."""
 
-import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,6 +13,7 @@ from threading import Thread
 from msgspec import json, msgpack
 
 from fedge_agent import overtime
+from fedge_agent.spawning import spawn, worker_environment
 from fedge_agent.work import Failed, Outcome, Work, WorkerSettings
 
 # What ends a process whose allocation fails: Python or a library exits or aborts, or the kernel kills it.
@@ -48,13 +47,9 @@ class Supervisor:
         self.abort()
         ours, theirs = socket.socketpair()
         with theirs:
-            # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", self.settings.module, json.encode(self.settings).decode()],
-                stdin=theirs.fileno(),
-                cwd=self.settings.shelf,
-                env=worker_environment(self.settings.threads),
-                start_new_session=True,
+            given, environment = json.encode(self.settings).decode(), worker_environment(self.settings.threads)
+            self._process = spawn(
+                self.settings.module, given, cwd=self.settings.shelf, env=environment, stdin=theirs.fileno()
             )
         self._queue = SimpleQueue()
         Thread(target=self._relay, args=(self._process, Connection(ours.detach()), self._queue), daemon=True).start()
@@ -123,11 +118,6 @@ class Supervisor:
         hint = f"it seems to need more than its {self.settings.memory >> 20} MiB of memory"
         reason = f"the worker process died with status {status}; " + (hint if short else "see the device's own log")
         return Failed(work.task.serial, reason, reason, "memory" if short else "error", died=True)
-
-
-def worker_environment(threads: int) -> dict[str, str]:
-    counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-    return os.environ | counts | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
 def _ticks(pid: int) -> int | None:

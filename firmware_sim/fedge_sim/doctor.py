@@ -21,8 +21,9 @@ from fedge_agent.hardware import Hardware
 from fedge_agent.ledger import Ledger
 from fedge_agent.limits import FIRST_YEAR, Limits
 from fedge_agent.settings import Settings, changed, remembered
+from fedge_agent.spawning import worker_environment
 from fedge_agent.state import TRAFFIC, Identity, StateFolder
-from fedge_agent.supervisor import Supervisor, worker_environment
+from fedge_agent.supervisor import Supervisor
 from fedge_agent.work import Outcome, Work, WorkerSettings
 from fedge_core.errors import FedgeError
 from fedge_core.tokens import Token

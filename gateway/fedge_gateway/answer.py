@@ -11,8 +11,7 @@ import numpy as np
 from msgspec import Struct, field, msgpack
 
 from fedge_agent.carried import recalled
-from fedge_agent.runner import shelved
-from fedge_agent.shelf import Shelf
+from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stopwatch import Stopwatch
 from fedge_agent.uploads import Diverged, release
 from fedge_agent.work import Done, Failed, Outcome, Work

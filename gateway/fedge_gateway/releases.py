@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from fedge_agent.releases import Holdings, Releases, assemble
-from fedge_agent.runner import shelved
+from fedge_agent.shelf import shelved
 from fedge_agent.updater import Examine, Examined
 from fedge_coordinator.deploying import next_serial
 from fedge_coordinator.rollout import RolloutState

@@ -9,10 +9,12 @@ from math import inf
 
 from msgspec.structs import replace
 
+from fedge_agent.failures import excerpt
 from fedge_agent.hardware import Hardware
 from fedge_agent.machine import Abort, Agent, Attend, Effect, Joined, Refused, Save, Send, Start
+from fedge_agent.patching import current_model, packed_program
 from fedge_agent.releases import Releases
-from fedge_agent.runner import current_model, excerpt, packed_program, shelved
+from fedge_agent.shelf import shelved
 from fedge_agent.state import Identity, StateFolder
 from fedge_agent.stopwatch import RealStopwatch, Stopwatch
 from fedge_agent.updater import Commit, Dismiss, Examine, Keep, Updater

@@ -7,7 +7,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_agent.onnx_engine import OnnxEngine
-from fedge_agent.runner import Runner, current_model, packed_program, shelved
+from fedge_agent.patching import current_model, packed_program
+from fedge_agent.runner import Runner
+from fedge_agent.shelf import shelved
 from fedge_agent.work import Done
 from fedge_core.plan import unpack_program
 from fedge_sim.boards import BOARDS, VirtualStopwatch

@@ -3,14 +3,15 @@
 import logging
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
 from threading import Event, Lock, Thread
 
 from fedge_agent.sensing.blocks import Block
 from fedge_agent.sensing.tap import ORIGIN_VARIABLE, Tap, messages
+from fedge_agent.spawning import spawn
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,8 @@ def kept_recording(origin: str, folder: Path, tap: Tap) -> Iterator[Callable[[],
     counts: dict[str, int] = {}
 
     def started() -> subprocess.Popen[bytes]:
-        # Its own session keeps Ctrl-C away from it; its own folder keeps stray Python files from being imported.
-        command = [sys.executable, "-m", "fedge_agent.sensing.recorder", str(folder)]
         environment = os.environ | {ORIGIN_VARIABLE: origin}
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder, env=environment, start_new_session=True
-        )
+        return spawn("fedge_agent.sensing.recorder", str(folder), cwd=folder, env=environment, stdin=PIPE, stdout=PIPE)
 
     process = started()
 

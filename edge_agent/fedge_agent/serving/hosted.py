@@ -3,9 +3,9 @@
 import select
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from time import monotonic
 
 import numpy as np
@@ -14,7 +14,8 @@ from msgspec import Struct
 from fedge_agent.data.samples import Floats
 from fedge_agent.serving.answers import spec_of
 from fedge_agent.serving.host import HEADER, packed, unpacked
-from fedge_agent.supervisor import DYING, worker_environment
+from fedge_agent.spawning import spawn, worker_environment
+from fedge_agent.supervisor import DYING
 from fedge_core.errors import FedgeError
 from fedge_core.job import Data
 
@@ -40,15 +41,8 @@ class Hosted:
         self._socket, theirs = socket.socketpair()
         path = str(Path(served.path).absolute())
         with theirs:
-            # Its own session keeps Ctrl-C away from it; the root folder keeps stray Python files from being imported.
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "fedge_agent.serving.host", path, str(memory), device],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env=worker_environment(1),
-                start_new_session=True,
-            )
+            command = "fedge_agent.serving.host", path, str(memory), device
+            self._process = spawn(*command, cwd="/", env=worker_environment(1), stdin=theirs.fileno(), stdout=DEVNULL)
 
     def ready(self, wait: float = 0.0) -> bool:
         """Whether it has loaded the model, and answered a made-up input."""
