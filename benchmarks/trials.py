@@ -21,7 +21,7 @@ from fedge_coordinator.submission import submit
 from fedge_core.job import Job
 from fedge_core.plan import unpack_program
 from fedge_learning.network import Network
-from fedge_sim.fleet import LATENCY, VirtualFleet
+from fedge_sim.fleet import VirtualFleet
 from fedge_sim.simulation import boards_in
 
 HAPT_JOB = Path(__file__).parents[1] / "examples" / "hapt" / "job.toml"
@@ -64,7 +64,7 @@ def run(trial: Trial) -> Outcome:
         def link(device: str, frame: bytes) -> list[float]:
             if device not in job.evaluation.holdout:
                 sent.append(len(frame))
-            return [LATENCY]
+            return [0.01]
 
         def watcher(_, entries) -> None:
             if trial.target and entries and not reached and test() >= trial.target:

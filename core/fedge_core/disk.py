@@ -9,6 +9,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
@@ -40,6 +41,17 @@ def replacing(path: Path | str, *, durable: bool = True, private: bool = True) -
         raise
     if durable:
         sync(Path(folder))
+
+
+def write_checked(path: Path, record: bytes, *, durable: bool = True) -> None:
+    """With its SHA-256 at the end, for a disk that loses what it said it had written."""
+    write_atomically(path, record + sha256(record).digest(), durable=durable)
+
+
+def read_checked(path: Path) -> memoryview | None:
+    """None if it is damaged."""
+    content, check = memoryview(path.read_bytes()), sha256().digest_size
+    return content[:-check] if sha256(content[:-check]).digest() == content[-check:] else None
 
 
 def sweep(folder: Path) -> None:

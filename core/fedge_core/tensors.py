@@ -56,7 +56,7 @@ def dump(tensors: Mapping[str, Array]) -> bytes:
     return msgpack.encode((layout, to_bytes(tensors, layout)))
 
 
-def load(data: bytes) -> Tensors:
+def load(data: bytes | memoryview) -> Tensors:
     layout, values = msgpack.decode(data, type=tuple[dict[str, Spec], bytes])
     return from_bytes(values, layout)
 

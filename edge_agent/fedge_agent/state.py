@@ -4,7 +4,6 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from fedge_agent import settings
 from fedge_agent.pledges import Masks
 from fedge_agent.shelf import Shelf
 from fedge_core.account import Account
-from fedge_core.disk import make_folder, sweep, write_atomically
+from fedge_core.disk import make_folder, read_checked, sweep, write_atomically, write_checked
 from fedge_core.errors import FedgeError, NewerFormat
 from fedge_core.journal import Journals
 from fedge_core.messages import Result, Task
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 ACCOUNTS = 20  # runs whose accounts are kept; the coordinator has the others
-CHECK = 32  # bytes of SHA-256 at the end of the progress file
 IDENTITY = "identity.json"
 TRAFFIC = "traffic.json"  # the ledger's file
 
@@ -127,11 +125,10 @@ class StateFolder:
         """Whatever is damaged is forgotten: the coordinator sends it again, or the device starts it from zero."""
         if not self._progress.exists():
             return Progress()
-        content = memoryview(self._progress.read_bytes())
-        if sha256(content[:-CHECK]).digest() != content[-CHECK:]:
+        if (record := read_checked(self._progress)) is None:
             log.warning("%s is damaged, so the model will be fetched again", self._progress)
             return Progress()
-        progress = msgpack.decode(content[:-CHECK], type=Progress)
+        progress = msgpack.decode(record, type=Progress)
         lost = {blob for blob in progress.blobs() if self.shelf.get(blob) is None}
         if lost:
             log.warning("%d files in %s are missing or damaged, and will be made again", len(lost), self.shelf.folder)
@@ -159,7 +156,6 @@ class StateFolder:
         """The commit point. Only call it while no work is running, since it also clears the shelf of the rest."""
         if part:
             self.shelf.put(part, replaceable=True)
-        record = msgpack.encode(progress)
-        write_atomically(self._progress, record + sha256(record).digest())
+        write_checked(self._progress, msgpack.encode(progress))
         self.shelf.keep_only(progress.blobs())
         self.intake.tidy()

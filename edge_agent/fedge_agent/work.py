@@ -20,14 +20,13 @@ class Work(Struct, frozen=True):
     program: bytes  # empty if it is on the shelf
     patches: list[bytes]
     memory: bytes | None  # the blob to start from
+    veil: Veil | None = None
+    account: Account | None = None  # under sample-level privacy: what the device knows that it has spent
 
     @property
     def forgot(self) -> bool:
         """Whether the blob is lost, given that the device's updates leave one."""
         return bool(self.task.counted and not self.memory)
-
-    veil: Veil | None = None
-    account: Account | None = None  # under sample-level privacy: what the device knows that it has spent
 
 
 class Done(Struct, frozen=True, tag=True):

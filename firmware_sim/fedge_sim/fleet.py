@@ -43,7 +43,6 @@ from fedge_sim.workers import Workers
 # For a device and a frame to or from it, the seconds after which each copy arrives: none if the frame is lost.
 Link = Callable[[str, bytes], Sequence[float]]
 
-LATENCY = 0.01
 INSTANT = 1e-3  # virtual seconds: the least between two ticks, and that a task takes
 BOOTING = 32  # devices that are switched on together, at a thousand a second
 FEWEST_AWAKE, MOST_AWAKE = 64, 1024  # idle agents that stay in memory, each with its last update

@@ -98,7 +98,7 @@ class Processes(Workers):
 
 class Cluster(Workers):
     def __init__(self, client: Any) -> None:
-        self._client, self._executor = client, client.get_executor(pure=False)
+        self._executor = client.get_executor(pure=False)
         self.count = sum(client.nthreads().values())
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

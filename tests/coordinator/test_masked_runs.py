@@ -21,7 +21,7 @@ from fedge_core.errors import FedgeError, JobError
 from fedge_core.masking.ring import Vector
 from fedge_core.messages import Effort, Result
 from fedge_core.plan import Form, Need
-from fedge_sim.fleet import LATENCY, VirtualFleet
+from fedge_sim.fleet import VirtualFleet
 from fedge_sim.simulation import boards_in
 from sites import Sites
 
@@ -85,7 +85,7 @@ class Trial:
         def link(name, _):
             run = self.virtual._service.machine.run
             step = run and run._session and run._session.step
-            return [] if step and cut(name, run.state.phase, step, self.virtual.now) else [LATENCY]
+            return [] if step and cut(name, run.state.phase, step, self.virtual.now) else [0.01]
 
         boards, digest = boards_in(self.data, the_job)
         with Store(self.fleet.dir, create=True) as store:

@@ -3,10 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedge_agent.data.blocks import coded
 from fedge_agent.data.header import require_spelling
@@ -15,8 +13,8 @@ from fedge_agent.data.reading import Reading, Rows
 from fedge_agent.data.samples import Floats, Targets
 from fedge_agent.data.table import categories
 from fedge_core.names import fold
+from fedge_core.tensors import Array
 
-Array = NDArray[Any]
 TWO_WAYS = (
     "y could hold the job's classes or their positions, counted from 0, and the two disagree; "
     "save y as strings, which are matched by name"

@@ -97,13 +97,17 @@ def floats(cells: list[str], text: str) -> NDArray[np.float64]:
         return np.array(list(map(AS_NAN.get, cells, cells)), np.float64)
 
 
-def is_number(cell: str) -> bool:
-    """Or a missing value."""
+def are_numbers(cells: list[str]) -> bool:
+    """Or missing values."""
     try:
-        floats([cell], cell)
+        floats(cells, "".join(cells))
     except ValueError:
         return False
     return True
+
+
+def is_number(cell: str) -> bool:
+    return are_numbers([cell])
 
 
 def _first(flags: Iterable[bool]) -> int:

@@ -17,7 +17,7 @@ from fedge_agent.data.annotated_survey import annotations_of
 from fedge_agent.data.arrays import texts_of
 from fedge_agent.data.blocks import Block
 from fedge_agent.data.cells import Cells, opened
-from fedge_agent.data.decimals import GROUPED, Decimals, floats, is_number
+from fedge_agent.data.decimals import GROUPED, Decimals, are_numbers, floats, is_number
 from fedge_agent.data.formats import IMAGES, VIDEOS, format_of, sources_of
 from fedge_agent.data.header import cells_of, may_be_remarks
 from fedge_agent.data.layout import layout_of
@@ -93,7 +93,7 @@ def _label_column(labels: Mapping[str, int]) -> Column:
     names, counts = list(labels), list(labels.values())
     values = dict(Counter(labels).most_common()) if len(names) <= MOST_VALUES else {}
     column = Column(name="label", kind="text", count=sum(counts), distinct=len(values) or None, values=values)
-    if not _are_numbers(names) or not np.isfinite(numbers := floats(names, "".join(names))).all():
+    if not are_numbers(names) or not np.isfinite(numbers := floats(names, "".join(names))).all():
         return column
     mean = float(np.average(numbers, weights=counts))
     spread = float(np.average((numbers - mean) ** 2, weights=counts)) ** 0.5
@@ -180,7 +180,7 @@ class _Survey:
             return
         for (at, tally), values, unread in zip(tallies.items(), *block.numbers([*tallies], decimals.mark), strict=True):
             if len(rows := np.flatnonzero(unread)):
-                if not _are_numbers(cells := block.text(at, rows)):
+                if not are_numbers(cells := block.text(at, rows)):
                     self._add_mixed(tally, cells if len(rows) == len(unread) else block.text(at), block, source)
                     continue
                 values[rows] = decimals.read(cells, tally.name, block.lines_of(rows), np.float64)
@@ -253,14 +253,6 @@ class _Survey:
         if fold(name) not in self.tallies:
             self.tallies[fold(name)] = Tally(name)
         return self.tallies[fold(name)]
-
-
-def _are_numbers(cells: list[str]) -> bool:
-    try:
-        floats(cells, "".join(cells))
-    except ValueError:
-        return False
-    return True
 
 
 def _quantile(sizes: Counter[int], share: float) -> int:

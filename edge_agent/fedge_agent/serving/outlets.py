@@ -15,7 +15,7 @@ from fedge_agent.serving.destination import PASSWORD_VARIABLE, STDOUT, Destinati
 from fedge_core import address
 from fedge_core.connection import FLUSH, Connection
 from fedge_core.diagnosis import diagnose
-from fedge_core.link import FIRST_RETRY, HANDSHAKE, LAST_RETRY
+from fedge_core.link import HANDSHAKE, Backoff
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Publisher(Outlet):
             connection.outbox.wake()
 
     def _deliver(self) -> None:
-        delay, told = FIRST_RETRY, ""
+        backoff, told = Backoff(), ""
         while not self._closed:
             began = monotonic()
             try:
@@ -126,7 +126,7 @@ class Publisher(Outlet):
                 self._queue.extendleft(reversed(self._unconfirmed.values()))
                 self._bytes += sum(map(len, self._unconfirmed.values()))
                 self._unconfirmed.clear()
-                delay = FIRST_RETRY if monotonic() - began > 2 else min(1.5 * delay, LAST_RETRY)
+                delay = backoff.lost(monotonic() - began)
                 self._news.wait_for(lambda: self._closed, delay * random.uniform(0.5, 1))
 
     def _publish(self, connection: Connection) -> None:

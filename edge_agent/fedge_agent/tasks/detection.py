@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Box, Errors, Prediction
+from fedge_agent.tasks.chance import shuffled_errors
 from fedge_core.job import Data
 from fedge_core.job.boxes import CLASS, COLUMNS, DIFFICULT, EMPTY, answers_in
 from fedge_core.names import fold
@@ -69,8 +70,7 @@ class Detection:
         return np.array([_error(found[kept], true) for found, kept, true in zip(answers, known, truths, strict=True)])
 
     def by_chance(self, answers: Targets, truths: Targets) -> Errors:
-        random = np.random.default_rng(0)
-        return np.asarray(np.mean([self.errors(random.permutation(answers), truths) for _ in range(SHUFFLES)], axis=0))
+        return shuffled_errors(self.errors, answers, truths, SHUFFLES)
 
     def rivals(self, other: Data) -> bool:
         return bool(np.isin(self._codes[:EMPTY], _codes(other)).any())

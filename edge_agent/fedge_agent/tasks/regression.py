@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
+from fedge_agent.tasks.chance import shuffled_errors
 from fedge_core.job import Data
 from fedge_core.names import fold
 
@@ -42,8 +43,7 @@ class Regression:
         return np.asarray(np.abs(answers - truths), np.float64)
 
     def by_chance(self, answers: Targets, truths: Targets) -> Errors:
-        random = np.random.default_rng(0)
-        return np.asarray(np.mean([self.errors(random.permutation(answers), truths) for _ in range(SHUFFLES)], axis=0))
+        return shuffled_errors(self.errors, answers, truths, SHUFFLES)
 
     def rivals(self, other: Data) -> bool:
         return fold(self._target) == fold(other.label)

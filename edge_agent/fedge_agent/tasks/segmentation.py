@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Flags, Floats, Targets
 from fedge_agent.prediction import Errors, Prediction
+from fedge_agent.tasks.chance import shuffled_errors
 from fedge_agent.tasks.classification import names_of
 from fedge_core.job import Data
 from fedge_core.job.masks import COLOURED, VOID, values_of
@@ -65,8 +66,7 @@ class Segmentation:
         return np.asarray((classes - total) / np.maximum(classes, 1))
 
     def by_chance(self, answers: Targets, truths: Targets) -> Errors:
-        random = np.random.default_rng(0)
-        return np.asarray(np.mean([self.errors(random.permutation(answers), truths) for _ in range(SHUFFLES)], axis=0))
+        return shuffled_errors(self.errors, answers, truths, SHUFFLES)
 
     def rivals(self, other: Data) -> bool:
         return len(set(names_of(self._spec)) & set(names_of(other))) > 1
