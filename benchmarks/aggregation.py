@@ -35,7 +35,7 @@ import report
 import step_models
 import workload
 from fedge_agent.batches import shuffled
-from fedge_agent.uploads import release
+from fedge_agent.uploads import let_out
 from fedge_core.job import Data, Job, Model, Training, Wire
 from fedge_core.plan import Plan, Program, pack_program
 from fedge_core.tensors import Tensors, layout_of
@@ -108,7 +108,7 @@ def prepare(folder: Path, data: Path) -> tuple[Tensors, dict[str, np.ndarray]]:
         )
         (folder / f"{compression}-{kind}.program").write_bytes(pack_program(program))
         for number, model in enumerate(models[kind]):
-            coded, _ = release(program, plan, dict(model), {"train": SAMPLES}, start, {}, np.random.default_rng(number))
+            coded, _ = let_out(program, plan, dict(model), {"train": SAMPLES}, start, {}, np.random.default_rng(number))
             (folder / f"{compression}-{kind}-{number}").write_bytes(coded)
     return weights, {kind: sum(flat(model, weights) for model in some) / DISTINCT for kind, some in models.items()}
 

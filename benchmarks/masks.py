@@ -31,7 +31,7 @@ import report
 from fedge import load_job
 from fedge_agent import masking
 from fedge_agent.pledges import Masks
-from fedge_agent.uploads import release
+from fedge_agent.uploads import let_out
 from fedge_coordinator.masking.circle import Circle, drawn
 from fedge_core.codings import weight_codings
 from fedge_core.job import Data, Job, Privacy, Wire
@@ -69,7 +69,7 @@ def ours(devices: int, weights: int, dropouts: int, compression: str) -> Row:
             if step == "keys":
                 task = Task(1, None, 1, 1, 1, "train", 0, {}, 0, bytes(32), None, bytes(32), masking=terms)
                 own = Contents(program, "train", devices, 1, bound)
-                plain, _ = release(program, plan, values, {"train": 1000}, model, {}, None, bound=bound, contents=own)
+                plain, _ = let_out(program, plan, values, {"train": 1000}, model, {}, None, bound=bound, contents=own)
                 masks[number], answer = masking.deal(masks[number], task, plain, bytes(keys[number]))
             else:
                 masks[number], answer = masking.answer(masks[number], terms, attached)

@@ -39,7 +39,7 @@ class Steps:
     def met(self, *_):
         pass
 
-    def released(self, *_):
+    def coded(self, *_):
         pass
 
     def seconds(self):

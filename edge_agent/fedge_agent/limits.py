@@ -5,8 +5,8 @@ from datetime import datetime
 from math import inf
 
 from fedge_agent.hardware import Battery, Hardware
-from fedge_agent.ledger import Ledger
 from fedge_agent.settings import Settings
+from fedge_agent.traffic import Traffic
 from fedge_core.messages import Condition
 from fedge_core.room import FULL, Shortage
 
@@ -23,14 +23,14 @@ class Limits:
         self,
         settings: Settings,
         hardware: Hardware,
-        ledger: Ledger | None = None,
+        traffic: Traffic | None = None,
         counts: Callable[[], dict[str, int]] = dict,
         local_time: Callable[[], datetime] = datetime.now,
         shortage: Shortage | None = None,
     ) -> None:
         self.memory = settings.memory(hardware.memory())
         self.threads = min(settings.threads, hardware.cores())
-        self.settings, self._hardware, self._ledger = settings, hardware, ledger
+        self.settings, self._hardware, self._traffic = settings, hardware, traffic
         self._count, self._local_time = counts, local_time
         self._sensed = self._gauged = -inf
         self._counts: dict[str, int] = {}
@@ -46,7 +46,7 @@ class Limits:
         if now - self._gauged >= BATTERY:
             self._gauged = now
             self._read_battery()
-        left = self._ledger.left() if self._ledger else None
+        left = self._traffic.left() if self._traffic else None
         return Condition(
             memory=self.memory,
             cores=self.threads,

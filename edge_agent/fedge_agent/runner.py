@@ -20,7 +20,7 @@ from fedge_agent.private import Spending, apart
 from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stages import Stages
 from fedge_agent.stopwatch import RealStopwatch, Stopwatch
-from fedge_agent.uploads import Diverged, release
+from fedge_agent.uploads import Diverged, let_out
 from fedge_agent.veil import SAMPLES, veiled
 from fedge_agent.work import Done, Failed, Outcome, Work
 from fedge_core import tensors
@@ -114,7 +114,7 @@ class Runner:
         del carried
         random = generator("rounding", task.seed, work.device, task.round)
         wish, consent = task.allowance.size, self._consent
-        coded = partial(release, consent=consent, bound=task.bound, contents=_contents(program, task))
+        coded = partial(let_out, consent=consent, bound=task.bound, contents=_contents(program, task))
         uploads, residuals = coded(program, plan, values, samples, model, residuals, random, wish)
         del model
 
@@ -127,7 +127,7 @@ class Runner:
             else ()
         )
         notes = tuple(note[:MAX_TEXT] for note in said[:MAX_NOTES])
-        stopwatch.released(program, plan)
+        stopwatch.coded(program, plan)
         effort = replace(effort, total=round(1000 * stopwatch.seconds()))
         asked = task.plan != "test" and any(each.needs_consent for each in program.plans.values())
         withheld = work.device if asked and not consent else ""

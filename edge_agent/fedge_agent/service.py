@@ -17,7 +17,6 @@ from fedge_agent import continual, demands, origins, releases
 from fedge_agent.clerk import Attended, attend
 from fedge_agent.examiner import Examiner
 from fedge_agent.hardware import Hardware
-from fedge_agent.ledger import Ledger
 from fedge_agent.lifetime import Lifetime
 from fedge_agent.limits import HOT, Limits
 from fedge_agent.machine import Abort, Agent, Attend, Effect, Joined, Refused, Save, Send, Start
@@ -25,6 +24,7 @@ from fedge_agent.serving.server import Served, Server
 from fedge_agent.settings import Settings
 from fedge_agent.state import TRAFFIC, Identity, StateFolder
 from fedge_agent.supervisor import Supervisor
+from fedge_agent.traffic import Traffic
 from fedge_agent.updater import Examined
 from fedge_agent.work import Done, Failed, Outcome, WorkerSettings
 from fedge_core.address import Address
@@ -101,21 +101,21 @@ def run_agent(
         if held := releases.current(folder):
             server.switch(Served(held[0], str(held[1])))
         counts = stack.enter_context(origins.recording(identity.data, folder, server.tap))
-        ledger = None
+        traffic = None
         if settings.daily_bytes:
-            ledger = stack.enter_context(closing(Ledger(folder / TRAFFIC, settings.daily_bytes)))
-        limits = Limits(settings, hardware, ledger, counts, shortage=Shortage(folder))
+            traffic = stack.enter_context(closing(Traffic(folder / TRAFFIC, settings.daily_bytes)))
+        limits = Limits(settings, hardware, traffic, counts, shortage=Shortage(folder))
         log.info("limits: %s", limits.summary())
         if settings.share_samples:
             log.info("data of single samples may leave this board; --share-samples off ends that")
         if settings.remember:
             log.info("copies of some samples outlast their recordings; --remember off deletes them")
-        if ledger and not ledger.left():
+        if traffic and not traffic.left():
             log.info("today's bytes are spent, so %s connects tomorrow", name)
 
         events, address = Events(), Address.parse(identity.broker)
         while True:
-            link = Link(address, name, topic(fleet, "down", name), events.put, ledger)
+            link = Link(address, name, topic(fleet, "down", name), events.put, traffic)
             try:
                 link.open(None if identity.joined else JOIN_PATIENCE, stop)
                 break

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 ACCOUNTS = 20  # runs whose accounts are kept; the coordinator has the others
 IDENTITY = "identity.json"
-TRAFFIC = "traffic.json"  # the ledger's file
+TRAFFIC = "traffic.json"  # the day's account of bytes
 
 
 class Versioned(Struct, frozen=True, kw_only=True):

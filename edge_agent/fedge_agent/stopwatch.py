@@ -13,7 +13,7 @@ class Stopwatch(Protocol):
     def ran(self, program: Program, graph: str) -> None:
         """Told after each run of a graph."""
 
-    def released(self, program: Program, plan: Plan) -> None:
+    def coded(self, program: Program, plan: Plan) -> None:
         """Told when the plan's uploads have been coded, and the device's state saved."""
 
     def seconds(self) -> float:
@@ -30,7 +30,7 @@ class RealStopwatch:
     def ran(self, program: Program, graph: str) -> None:
         pass
 
-    def released(self, program: Program, plan: Plan) -> None:
+    def coded(self, program: Program, plan: Plan) -> None:
         pass
 
     def seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""The one way out: whatever a plan derived from the device's data passes through `release`, or stays."""
+"""The one way out: whatever a plan derived from the device's data passes through `let_out`, or stays."""
 
 from collections.abc import Mapping
 from math import inf
@@ -24,7 +24,7 @@ class Diverged(Exception):
     """A tensor holds NaN or infinity."""
 
 
-def release(
+def let_out(
     program: Program,
     plan: Plan,
     values: Tensors,

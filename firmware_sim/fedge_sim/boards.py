@@ -151,7 +151,7 @@ class VirtualStopwatch:
         if self._loading and program.backbone:
             self._seconds += images * self._profile.seconds(graph_cost(program.backbone.graph))
 
-    def released(self, program: Program, plan: Plan) -> None:
+    def coded(self, program: Program, plan: Plan) -> None:
         layout = plan.upload_layout(program.layout)
         coded = [layout[upload.tensor].size for upload in plan.uploads if not isinstance(upload.coding, Exact)]
         patched = [spec.size for spec in program.tensors(GLOBAL).values()]

@@ -18,12 +18,12 @@ from msgspec import Struct, convert, json
 
 from fedge_agent.access import Account
 from fedge_agent.hardware import Hardware
-from fedge_agent.ledger import Ledger
 from fedge_agent.limits import FIRST_YEAR, Limits
 from fedge_agent.settings import Settings, changed, remembered
 from fedge_agent.spawning import worker_environment
 from fedge_agent.state import TRAFFIC, Identity, StateFolder
 from fedge_agent.supervisor import Supervisor
+from fedge_agent.traffic import Traffic
 from fedge_agent.work import Outcome, Work, WorkerSettings
 from fedge_core.errors import FedgeError
 from fedge_core.tokens import Token
@@ -64,8 +64,8 @@ def examine(
     if folder and not folder.is_dir():
         raise FedgeError(f"there is no folder {folder}; --dir takes an agent's, and can be left out")
     settings, disk = changed(remembered(folder) if folder else Settings(), options), (folder or Path()).resolve()
-    ledger = Ledger(folder / TRAFFIC, settings.daily_bytes) if folder and settings.daily_bytes else None
-    limits = Limits(settings, hardware, ledger)
+    traffic = Traffic(folder / TRAFFIC, settings.daily_bytes) if folder and settings.daily_bytes else None
+    limits = Limits(settings, hardware, traffic)
     findings = [*_board(hardware, limits), *_software(), *_disk(hardware, disk, lasting=bool(folder))]
     try:
         findings.append(Finding("ok", "engine", try_engine(settings)))
@@ -91,7 +91,7 @@ def examine(
     if folder:
         findings += _device(identity, account)
     known = token.broker if token else identity.broker if identity else None
-    if (known or broker) and (not ledger or ledger.left() > 0):
+    if (known or broker) and (not traffic or traffic.left() > 0):
         findings.append(reach.broker(known, broker, token or (identity.token if identity else None)))
     return Examination(findings, profile)
 

@@ -1,7 +1,7 @@
 """Turns a site's sums into one device's answer.
 
 A mean is sent with the site's samples, by which the coordinator weighs it, so the mean of the sites' means is the mean
-of their devices'. It leaves through `release`, with error feedback of its own.
+of their devices'. It leaves through `let_out`, with error feedback of its own.
 
 Which devices' updates were in it is part of the gateway's memory, like its residuals. So the agent's commit rule keeps
 or drops both on the coordinator's verdict, and each device's next task passes that verdict on.
@@ -13,7 +13,7 @@ from msgspec import Struct, field, msgpack
 from fedge_agent.carried import recalled
 from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stopwatch import Stopwatch
-from fedge_agent.uploads import Diverged, release
+from fedge_agent.uploads import Diverged, let_out
 from fedge_agent.work import Done, Failed, Outcome, Work
 from fedge_coordinator import schedule
 from fedge_coordinator.ledger import Ledger
@@ -53,7 +53,7 @@ def outcome(report: Report, work: Work, carried: Carried, shelf: Shelf, now: flo
     consent, wish = any(answer.result.shares_samples for answer in ledger.answers.values()), task.allowance.size
     try:
         values = _values(_sifted(report), model, layout)
-        uploads, residuals = release(program, plan, values, samples, model, residuals, random, wish, consent=consent)
+        uploads, residuals = let_out(program, plan, values, samples, model, residuals, random, wish, consent=consent)
     except Diverged as tensor:
         reason = f"the numbers blew up ({tensor} is not finite)"
         return Failed(task.serial, reason, reason, "diverged")

@@ -26,7 +26,7 @@ class Stopwatch:
     def ran(self, program, graph):
         self.graphs.append(graph)
 
-    def released(self, program, plan):
+    def coded(self, program, plan):
         self.coded = True
 
     def seconds(self):

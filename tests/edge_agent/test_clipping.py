@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedge_agent.uploads import release
+from fedge_agent.uploads import let_out
 from fedge_core.codec import decode_pieces
 from fedge_core.codings import Adaptive, Exact, Fixed
 from fedge_core.learner import CLIPPED
@@ -31,7 +31,7 @@ def sent(coding, change, bound, residuals=()):
     updates = (Upload(name, coding, "mean", "update", "train") for name in MODEL)
     plan, layout = Plan((), (*updates, Upload(CLIPPED, Exact(), "sum", "aggregate", "train"))), layout_of(values)
     program = SimpleNamespace(layout=layout, plans={}, job=None)
-    coded, left = release(program, plan, values, {"train": 50}, MODEL, dict(residuals), RANDOM, bound=bound)
+    coded, left = let_out(program, plan, values, {"train": 50}, MODEL, dict(residuals), RANDOM, bound=bound)
     pieces = decode_pieces(coded, layout)
     bit, start = pieces.pop(CLIPPED).values[0], {name: value * (coding == Exact()) for name, value in MODEL.items()}
     return {name: value - start[name] for name, value in applied(pieces, start, {}).items()}, bit, left

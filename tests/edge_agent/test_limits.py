@@ -5,9 +5,9 @@ from datetime import date, datetime
 import pytest
 
 import sysfs
-from fedge_agent.ledger import DAY, RESERVE, Ledger
 from fedge_agent.limits import HOT, Limits
 from fedge_agent.settings import Settings, changed, remember, remembered
+from fedge_agent.traffic import DAY, RESERVE, Traffic
 from fedge_core.errors import FedgeError
 from sysfs import board, supply
 
@@ -110,35 +110,35 @@ def test_hours_may_span_midnight_and_need_a_clock(tmp_path, time, words):
 class Clocks:
     day, seconds = date(2027, 3, 1), 0.0
 
-    def ledger(self, folder):
-        return Ledger(folder / "traffic.json", LIMIT, lambda: self.day, lambda: self.seconds)
+    def traffic(self, folder):
+        return Traffic(folder / "traffic.json", LIMIT, lambda: self.day, lambda: self.seconds)
 
 
 def test_bytes_are_counted_over_restarts_and_a_power_cut_refunds_none(tmp_path):
     clocks = Clocks()
-    ledger = clocks.ledger(tmp_path)
-    ledger.spend(1234)
-    ledger.close()
-    ledger = clocks.ledger(tmp_path)
-    assert ledger.left() == FULL - 1234
+    traffic = clocks.traffic(tmp_path)
+    traffic.spend(1234)
+    traffic.close()
+    traffic = clocks.traffic(tmp_path)
+    assert traffic.left() == FULL - 1234
     for _ in range(500):
-        ledger.spend(777)
-        assert ledger.left() - LIMIT // 100 <= clocks.ledger(tmp_path).left() <= ledger.left()
-    assert not ledger.spend(LIMIT)
+        traffic.spend(777)
+        assert traffic.left() - LIMIT // 100 <= clocks.traffic(tmp_path).left() <= traffic.left()
+    assert not traffic.spend(LIMIT)
     clocks.day = date(2027, 3, 2)
-    assert ledger.left() == clocks.ledger(tmp_path).left() == FULL
+    assert traffic.left() == clocks.traffic(tmp_path).left() == FULL
 
 
 def test_a_clock_that_jumps_about_neither_refunds_bytes_nor_locks_a_device_out(tmp_path):
     clocks = Clocks()
     clocks.day = date(2099, 1, 1)
-    ledger = clocks.ledger(tmp_path)
-    ledger.spend(LIMIT)
+    traffic = clocks.traffic(tmp_path)
+    traffic.spend(LIMIT)
     for clocks.day in date(1970, 1, 1), date(2027, 3, 1), date(2099, 1, 1), date(2027, 3, 2):
-        assert ledger.left() == 0
+        assert traffic.left() == 0
     clocks.seconds = DAY - 1
-    assert ledger.left() == 0
-    restarted = clocks.ledger(tmp_path)
+    assert traffic.left() == 0
+    restarted = clocks.traffic(tmp_path)
     clocks.seconds = DAY
     assert restarted.left() == FULL
 
@@ -147,10 +147,10 @@ def test_a_board_that_starts_in_1970_every_eight_hours_still_gets_a_new_day(tmp_
     clocks, left = Clocks(), []
     clocks.day = date(1970, 1, 1)
     for _ in range(4):
-        ledger = clocks.ledger(tmp_path)
-        ledger.spend(LIMIT)
+        traffic = clocks.traffic(tmp_path)
+        traffic.spend(LIMIT)
         clocks.seconds = 8 * 3600
-        left.append(ledger.left())
+        left.append(traffic.left())
         clocks.seconds = 0.0
     assert left == [0, 0, 0, FULL]
 
@@ -158,6 +158,6 @@ def test_a_board_that_starts_in_1970_every_eight_hours_still_gets_a_new_day(tmp_
 def test_a_damaged_account_counts_as_spent_for_that_day_only(tmp_path):
     (tmp_path / "traffic.json").write_bytes(b"\0\0\0")
     clocks = Clocks()
-    assert clocks.ledger(tmp_path).left() == 0
+    assert clocks.traffic(tmp_path).left() == 0
     clocks.day = date(2027, 3, 2)
-    assert clocks.ledger(tmp_path).left() == FULL
+    assert clocks.traffic(tmp_path).left() == FULL

@@ -35,7 +35,7 @@ def test_a_task_takes_its_graphs_its_coding_and_at_first_its_loading(times):
         stopwatch = VirtualStopwatch(BOARD.slower(times), loading)
         for _ in range(5):
             stopwatch.ran(program, "step")
-        stopwatch.released(program, program.plans["train"])
+        stopwatch.coded(program, program.plans["train"])
         expected = 5 * step + 0.02 + 2 * 0.001 + 10_100 * 250e-9 + loading * 2 * 500e-6
         assert stopwatch.seconds() == pytest.approx(times * expected)
 

@@ -10,11 +10,11 @@ import numpy as np
 from msgspec import DecodeError, json
 from numpy.typing import NDArray
 
+from fedge_agent.data.dividing import divided
 from fedge_agent.data.images import fitted, is_whole
 from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.samples import Dataset, Integers, Samples
-from fedge_agent.data.unlabelled import divided
 from fedge_agent.sensing.blocks import Pictures
 from fedge_agent.sensing.store import Store
 from fedge_agent.sensing.stored import MOST_SPANS, Span, StoredSamples, StoreSource

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from fedge_agent.data import cache
 from fedge_agent.data.annotations import LABEL_SUFFIXES, Annotator, annotator_for
 from fedge_agent.data.arrays import TWO_WAYS
+from fedge_agent.data.dividing import divided
 from fedge_agent.data.formats import ALL, IMAGES, Format, format_of, sources_of
 from fedge_agent.data.images import is_whole
 from fedge_agent.data.labels import Labels
@@ -23,7 +24,6 @@ from fedge_agent.data.reading import Reading
 from fedge_agent.data.samples import Dataset, Samples, entries, entry_type
 from fedge_agent.data.sources import whole
 from fedge_agent.data.spool import Spool
-from fedge_agent.data.unlabelled import divided
 from fedge_agent.data.windows import Windows
 from fedge_core.errors import DataError
 from fedge_core.job import Data

@@ -15,16 +15,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedge_agent.data.describe import described
+from fedge_agent.data.dividing import divided
 from fedge_agent.data.labels import Labels
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.resample import Resampler
 from fedge_agent.data.samples import Dataset, Floats, Integers, Samples
-from fedge_agent.data.unlabelled import divided
 from fedge_agent.data.windows import cut
 from fedge_agent.sensing.blocks import Signal
-from fedge_agent.sensing.fitting import (
+from fedge_agent.sensing.conforming import (
     TOLERANCE,
-    Fitting,
+    Channels,
     check_kind,
     is_off_pace,
     latest_names,
@@ -49,7 +49,7 @@ NO_SERIAL = "the store holds no labelled samples of a serial sensor"
 
 @dataclass(frozen=True)
 class Stream:
-    fitting: Fitting
+    channels: Channels
     resampler: Resampler
     assumed: float | None  # its rate, if only the pace of its samples vouches for that
 
@@ -82,7 +82,7 @@ class Windows:
         self._steps = np.array([float(run.stream.resampler.step) for run in runs])
         self.shape = (int(self._lengths.sum()), *spec.sample_shape)
         self.longest_run = int(self._lengths.max())
-        sent = max(4 * run.stream.fitting.width for run in runs) * max(1.0, self._steps.max())
+        sent = max(4 * run.stream.channels.width for run in runs) * max(1.0, self._steps.max())
         self._page_rows = self._stride * max(1, int(PAGE_BYTES / sent / self._stride))
         size = 4 * len(spec.channels) * (self._page_rows + self._window)
         self._page = lru_cache(max(1, CACHE_BYTES // size))(self._read)
@@ -133,7 +133,7 @@ class Windows:
         run = self._runs[number]
 
         def sent(first: int, stop: int) -> Floats:
-            return run.stream.fitting.rows(self._store.read(run.first + first, run.first + stop))
+            return run.stream.channels.rows(self._store.read(run.first + first, run.first + stop))
 
         stop = min(run.rows, row + self._page_rows - self._stride + self._window)
         return np.ascontiguousarray(run.stream.resampler.part(sent, run.stop - run.first, row, stop).T)
@@ -157,14 +157,14 @@ class Recorded(StoreSource):
         signal, measured = signals[newest := spans[-1][2]]
         spans = [span for span in spans if span[2] == newest]
         names = self._settings.renamed(signal.channels) or [f"channel{at + 1}" for at in range(signal.width)]
-        fitting, labels = Fitting(self._converted(signal), self._settings, names), Counter[str]()
+        channels, labels = Channels(self._converted(signal), self._settings, names), Counter[str]()
         for first, stop, _, label in spans:
             labels[label] += stop - first
 
         def blocks() -> Iterator[Floats]:
             for first, stop, _, _ in spans[:: -(-len(spans) // LOOKED_AT)]:
                 with suppress(Missing):
-                    yield fitting.rows(store.read(first, min(stop, first + PAGE_BYTES // signal.width)))
+                    yield channels.rows(store.read(first, min(stop, first + PAGE_BYTES // signal.width)))
 
         rate = signal.rate or self._settings.rate or (measured and float(f"{measured:.2g}"))
         return described(names, blocks(), labels, rate, labels.total() / len(spans))
@@ -210,12 +210,12 @@ class Recorded(StoreSource):
             if number not in used:
                 continue
             try:
-                fitting = Fitting(self._converted(signal), self._settings, spec.channels, spec.optional)
+                channels = Channels(self._converted(signal), self._settings, spec.channels, spec.optional)
                 rate = true_rate(signal.rate, measured, self._settings, spec)
-                streams[number] = Stream(fitting, resampler_for(rate, spec), None if signal.rate else rate)
+                streams[number] = Stream(channels, resampler_for(rate, spec), None if signal.rate else rate)
                 remarks |= dict.fromkeys(_remarks(signal, measured, rate, spec))
-                if fitting.absent:
-                    remarks[f"took the sensor's samples without {listed(fitting.absent, 6)}"] = None
+                if channels.absent:
+                    remarks[f"took the sensor's samples without {listed(channels.absent, 6)}"] = None
             except DataError as error:
                 trouble = error
                 remarks[f"left out some of the sensor's samples: {error.public}"] = None

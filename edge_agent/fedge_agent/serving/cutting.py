@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fedge_agent.data.samples import Floats, Integers
 from fedge_agent.sensing.blocks import Block, Signal
-from fedge_agent.sensing.fitting import Fitting, check_kind, is_off_pace, measured_rate, resampler_for, true_rate
+from fedge_agent.sensing.conforming import Channels, check_kind, is_off_pace, measured_rate, resampler_for, true_rate
 from fedge_agent.sensing.settings import Settings, is_serial
 from fedge_core.job import Data
 from fedge_core.job.data import stride_of
@@ -42,8 +42,8 @@ class Frames:
 class _Stretch:
     """Cuts windows from one unbroken run of samples, the first of which has the number `first`."""
 
-    def __init__(self, fitting: Fitting, rate: float | None, first: int, spec: Data) -> None:
-        self._fitting, self._resampler = fitting, resampler_for(rate, spec)
+    def __init__(self, channels: Channels, rate: float | None, first: int, spec: Data) -> None:
+        self._channels, self._resampler = channels, resampler_for(rate, spec)
         self._first, self._shape, self._window = first, spec.sample_shape, spec.window or 1
         self._stride = stride_of(self._window, spec.stride)
         self._rows = np.empty((0, len(spec.channels)), np.float32)
@@ -55,7 +55,7 @@ class _Stretch:
         return self._first + int(self._next * self._resampler.step)
 
     def push(self, data: bytes) -> Inputs | None:
-        rows = np.concatenate([self._rows, self._resampler.push(self._fitting.rows(data))])
+        rows = np.concatenate([self._rows, self._resampler.push(self._channels.rows(data))])
         starts = np.arange(self._next, self._past + len(rows) - self._window + 1, self._stride)
         windows = sliding_window_view(rows, self._window, axis=0)[starts - self._past] if len(starts) else None
         self._next += len(starts) * self._stride
@@ -118,13 +118,13 @@ class Windows:
         assert spec
         signal = json.decode(self._stream, type=Signal)
         named = structs.replace(signal, channels=signal.channels or self._names(signal.width))
-        fitting = Fitting(named, self._settings, spec.channels, spec.optional)
+        channels = Channels(named, self._settings, spec.channels, spec.optional)
         measured = measured_rate(round(self._timed), self._seconds)
         if spec.rate and spec.window and not (signal.rate or measured):
             return None
         rate = true_rate(signal.rate, measured, self._settings, spec)
         self._assumed = None if signal.rate else rate
-        return _Stretch(fitting, rate, first, spec)
+        return _Stretch(channels, rate, first, spec)
 
 
 Cutter = Windows | Frames

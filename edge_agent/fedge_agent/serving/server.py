@@ -15,7 +15,7 @@ from time import monotonic
 from fedge_agent.origins import is_live, shown
 from fedge_agent.prediction import Prediction
 from fedge_agent.sensing.blocks import Block
-from fedge_agent.sensing.fitting import latest_names, signals
+from fedge_agent.sensing.conforming import latest_names, signals
 from fedge_agent.sensing.store import Store
 from fedge_agent.sensing.tap import Tap
 from fedge_agent.serving.alarms import Debouncer

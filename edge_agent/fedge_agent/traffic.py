@@ -27,7 +27,7 @@ class Account(Struct):
     age: float = 0.0  # seconds that the agent has run on this account
 
 
-class Ledger:
+class Traffic:
     """The link's `Meter`."""
 
     def __init__(

@@ -72,7 +72,7 @@ def resampler_for(rate: float | None, spec: Data) -> Resampler:
     return Resampler(rate, spec.rate, len(spec.channels))
 
 
-class Fitting:
+class Channels:
     """Channels that have no names are taken in the job's order. An `optional` one that the sensor lacks is NaN."""
 
     def __init__(self, signal: Signal, settings: Settings, wanted: Sequence[str], optional: Sequence[str] = ()) -> None:
