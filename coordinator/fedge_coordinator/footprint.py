@@ -71,11 +71,9 @@ def guessed(outline: Program, activations: Activations, batch: int, swell: float
 def _running(program: Program, activations: Activations, batch: int, swell: float, copies: int) -> Running:
     changed = _size(program.plans["train"].upload_layout(program.layout).values()) + _own(program)
     training = [name for name, plan in program.plans.items() if name == "train" or any(s.trains for s in plan.stages)]
-    return (
-        dict.fromkeys(program.plans, swell * batch * activations.scoring)
-        | {"survey": 8 * _batch(program, batch)}  # a few copies in float64
-        | dict.fromkeys(training, swell * batch * activations.training + copies * changed)
-    )
+    running = dict.fromkeys(program.plans, swell * batch * activations.scoring)
+    running["survey"] = 8 * _batch(program, batch)  # a few copies in float64
+    return running | dict.fromkeys(training, swell * batch * activations.training + copies * changed)
 
 
 def swell(main: Program, activations: Activations) -> float:

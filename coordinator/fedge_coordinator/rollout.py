@@ -295,7 +295,7 @@ class Rollout:
 
     def _is_stranger(self, name: str) -> bool:
         """Whether it has yet to be found which of the served models is this board's."""
-        audience = self._audience(self.state and self.state.serve)
+        audience = self._audience(self.state.serve if self.state else None)
         counts = self._online[name].condition.counts
         return bool(audience and not audience.knows(name)) and ("stored" not in counts or bool(counts.get("labelled")))
 
