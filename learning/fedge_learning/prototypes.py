@@ -108,7 +108,7 @@ class _Adam:
 def _distance(found: Tensor, wanted: Tensor) -> Tensor:
     """Each layer counts the same, in units of how much its prototypes differ."""
     unit = wanted.var(0, correction=0).mean() + 0.01 * wanted.square().mean() + FAINT
-    return (found.unflatten(0, (-1, EACH)).mean(1) - wanted).square().mean(1).sum() / unit
+    return (found.reshape(len(wanted), EACH, -1).mean(1) - wanted).square().mean(1).sum() / unit
 
 
 def _plain(x: Tensor) -> Tensor:

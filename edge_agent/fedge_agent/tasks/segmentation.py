@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from fedge_agent.data.samples import Flags, Floats, Targets
+from fedge_agent.data.samples import Flags, Floats, Integers, Targets
 from fedge_agent.prediction import Errors, Prediction
 from fedge_agent.tasks.chance import shuffled_errors
 from fedge_agent.tasks.classification import names_of
@@ -50,7 +50,8 @@ class Segmentation:
         return float(np.mean(np.frombuffer(one, np.uint32) != np.frombuffer(other, np.uint32)))
 
     def decided(self, outputs: Mapping[str, Floats]) -> Targets:
-        return _checksums(names_of(self._spec)).take(_on_grid(outputs["probabilities"], CANARY_GRID).argmax(1))
+        likeliest: Integers = _on_grid(outputs["probabilities"], CANARY_GRID).argmax(1)
+        return _checksums(names_of(self._spec)).take(likeliest)
 
     def truths(self, labels: Targets) -> Targets:
         return _checksums(names_of(self._spec)).take(_on_grid(labels, CANARY_GRID))

@@ -40,7 +40,7 @@ def _misplacement(grid: Grid, outputs: Tensor, wanted: Tensor) -> Tensor:
     sides = (high - low).clamp(min=SMALLEST)
     offsets, sizes = outputs[:, -4:].flatten(2).split(2, 1)
     centres = (grid.middles(outputs) + offsets - (low + high) / 2).abs() * (2 / sides)
-    return (centres + (sizes - (sides / USUAL_SIZE).log()).abs()).sum(1)
+    return torch.sum(centres + (sizes - (sides / USUAL_SIZE).log()).abs(), 1)
 
 
 def _hills(grid: Grid, truth: Truth) -> tuple[Tensor, Tensor, Tensor]:

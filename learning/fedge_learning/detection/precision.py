@@ -59,5 +59,5 @@ def mean_precisions(counted: Tensor, objects: Tensor) -> Tensor:
     for power in range((BINS - 1).bit_length()):
         best = best.maximum(pad(best[..., 2**power :], (0, 2**power)))
     reached = (RECALLS * hits / objects.double().clamp(min=1)[:, None]).floor() + 1
-    each = (best * (reached - pad(reached[..., :-1], (1, 0)))).sum(2) / (RECALLS + 1)
+    each: Tensor = (best * (reached - pad(reached[..., :-1], (1, 0)))).sum(2) / (RECALLS + 1)
     return each.sum(1) / (objects > 0).double().sum().clamp(min=1)

@@ -6,7 +6,7 @@ from math import log
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import conv2d, interpolate, pad
 
 from fedge_core.errors import JobError
 from fedge_core.job.boxes import STRIDE
@@ -19,7 +19,7 @@ class _Centred(nn.Conv2d):
     """Each filter sums to zero (Huang et al., 2017), which speeds training as batch norm does, with no statistics."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, self.weight - self.weight.mean((1, 2, 3), keepdim=True), self.bias)
+        return conv2d(x, self.weight - self.weight.mean((1, 2, 3), keepdim=True), self.bias, self.stride, self.padding)
 
 
 class Detector(nn.Module):
