@@ -18,7 +18,7 @@ from fedge_agent.shelf import Shelf
 from fedge_agent.supervisor import Supervisor
 from fedge_agent.work import Done, Work, WorkerSettings
 from fedge_coordinator.lineage import patch_name
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.messages import Task
 from fedge_core.plan import BACKBONE, unpack_program
 

@@ -29,7 +29,7 @@ from fedge_agent.runner import Runner
 from fedge_agent.state import StateFolder
 from fedge_agent.supervisor import Supervisor
 from fedge_agent.work import Outcome, Work, WorkerSettings
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.job_file import parse_job
 from fedge_sim.boards import BoardProfile, VirtualStopwatch
 from fedge_sim.gauge import waited

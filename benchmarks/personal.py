@@ -41,10 +41,10 @@ from fedge_agent.stages import Stages
 from fedge_agent.stopwatch import RealStopwatch
 from fedge_agent.updater import Examine
 from fedge_agent.work import Work
-from fedge_coordinator import fitness
-from fedge_coordinator.exporting import with_kit
 from fedge_coordinator.lineage import stored_model
-from fedge_coordinator.releasing import packed
+from fedge_coordinator.releases import fitness
+from fedge_coordinator.releases.exporting import with_kit
+from fedge_coordinator.releases.releasing import packed
 from fedge_coordinator.store import Store
 from fedge_core.job.personal import Personal
 from fedge_core.learner import CONFUSION

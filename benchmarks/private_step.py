@@ -23,7 +23,7 @@ from fedge import parse_job
 from fedge_agent.data.samples import Samples
 from fedge_agent.onnx_engine import OnnxEngine
 from fedge_agent.private import Spending
-from fedge_coordinator.drafts import Draft
+from fedge_coordinator.programs.drafts import Draft
 from fedge_core.account import CLIPPED_SUM, NOISY_MEAN, Account, Budget
 from fedge_core.job import Job
 from fedge_core.plan import Form

@@ -17,7 +17,8 @@ from time import perf_counter, process_time
 from fedge_agent import machine
 from fedge_agent.state import Identity, Progress
 from fedge_agent.updater import Examine, Examined
-from fedge_coordinator import deploying, enrolment
+from fedge_coordinator import enrolment
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.service import Service
 from fedge_coordinator.status import status
 from fedge_coordinator.store import Store

@@ -19,9 +19,9 @@ import torch
 
 import report
 from fedge import FedgeError, Fleet, Status, parse_job
-from fedge_coordinator.ladder import Ladder
-from fedge_coordinator.preparation import prepare
-from fedge_coordinator.variants import Variant, Variants, Wish
+from fedge_coordinator.programs.ladder import Ladder
+from fedge_coordinator.programs.preparation import prepare
+from fedge_coordinator.programs.variants import Variant, Variants, Wish
 from fedge_core.plan import Form, pack_program, unpack_program
 from fedge_sim.boards import BOARDS
 from worker_memory import peak

@@ -14,7 +14,7 @@ import psutil
 
 from fedge_agent.supervisor import Supervisor
 from fedge_agent.work import Done, Work, WorkerSettings
-from fedge_coordinator.aggregate import Aggregate, Terms
+from fedge_coordinator.aggregation.aggregate import Aggregate, Terms
 from fedge_coordinator.lineage import Lineage
 from fedge_coordinator.records import RunState
 from fedge_core.learner import Tally

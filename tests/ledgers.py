@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 
 import toys
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.ledger import Ledger
-from fedge_coordinator.pacing import Slot
+from fedge_coordinator.aggregation.ledger import Ledger
+from fedge_coordinator.programs.variants import Variant
 from fedge_coordinator.records import Member, Phase, RunState
-from fedge_coordinator.variants import Variant
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.pacing import Slot
 from fedge_core.codec import encode_pieces
 from fedge_core.codings import Exact
 from fedge_core.messages import Effort, Result

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from fedge import Fleet, parse_job
-from fedge_coordinator.freezing import freeze
+from fedge_coordinator.programs.freezing import freeze
 from fedge_core.backbone import weights_of
 from fedge_core.runtime import open_session
 

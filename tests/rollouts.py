@@ -11,8 +11,8 @@ from fedge_agent.data.folder import Files
 from fedge_agent.examination import examine
 from fedge_agent.releases import Releases, current
 from fedge_agent.updater import Commit, Examine, Keep, Updater
-from fedge_coordinator import deploying
-from fedge_coordinator.releasing import packed
+from fedge_coordinator.releases import deploying
+from fedge_coordinator.releases.releasing import packed
 from fedge_coordinator.store import Store
 from fedge_core.job import Data, Evaluation, Job
 from fedge_core.messages import Condition

@@ -4,9 +4,9 @@ from msgspec import json
 
 import toys
 from fedge_coordinator.comparison import records as compared
-from fedge_coordinator.pace import Link, Speed
 from fedge_coordinator.records import Device, Entry, Member, RunState, Score, Timing
-from fedge_coordinator.rollout import RolloutState
+from fedge_coordinator.releases.rollout import RolloutState
+from fedge_coordinator.scheduling.pace import Link, Speed
 from fedge_coordinator.store import Store
 from fedge_core.messages import Standing
 from fedge_core.release import Aim, Bounds

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from fedge_coordinator.aggregate import Aggregate
+from fedge_coordinator.aggregation.aggregate import Aggregate
 from fedge_core.plan import unpack_program
 
 if __name__ == "__main__":

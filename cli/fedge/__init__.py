@@ -8,7 +8,7 @@ from fedge.starting import init
 from fedge_agent.data.own import Reader
 from fedge_coordinator.comparison.records import Comparison
 from fedge_coordinator.records import Entry
-from fedge_coordinator.rollout_status import RolloutStatus
+from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_coordinator.status import Status
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job

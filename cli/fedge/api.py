@@ -20,7 +20,7 @@ from fedge_coordinator.continual.record import is_latest_cycle
 from fedge_coordinator.expiry import LIFE, seconds_in
 from fedge_coordinator.labelling import Labelled, When
 from fedge_coordinator.records import Entry, Watcher
-from fedge_coordinator.rollout_status import RolloutStatus
+from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_coordinator.status import Status, status
 from fedge_coordinator.store import ONE_AT_A_TIME, Store
 from fedge_core.errors import FedgeError

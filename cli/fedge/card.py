@@ -13,8 +13,8 @@ from msgspec import json
 from fedge import display, scores
 from fedge.markup import span, table
 from fedge.usage import USAGE
-from fedge_coordinator import fitness
 from fedge_coordinator.records import RunState, Stint
+from fedge_coordinator.releases import fitness
 from fedge_core.job import Data
 from fedge_core.runtime import Session, open_session
 from fedge_core.serving import NOVELTY

@@ -5,8 +5,8 @@ from math import ceil
 
 from fedge import rollouts, scores
 from fedge_coordinator.continual.record import ContinualStatus
+from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_coordinator.remarks import remarks
-from fedge_coordinator.rollout_status import RolloutStatus
 from fedge_coordinator.status import DeviceStatus, Status
 from fedge_core.errors import listed
 

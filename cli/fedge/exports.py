@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fedge_coordinator import enrolment, fitness
+from fedge_coordinator import enrolment
+from fedge_coordinator.releases import fitness
 from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
 from fedge_core.disk import write_atomically
@@ -33,7 +34,7 @@ def write(
         raise FedgeError(f"run {whole.number} has the models {listed([*parts])}; name one, or call `export_all`")
 
     from fedge import card
-    from fedge_coordinator.exporting import exported
+    from fedge_coordinator.releases.exporting import exported
 
     paths = {name: output.with_stem(f"{output.stem}-{name}") if name and every else output for name in parts}
     files = {}

@@ -18,9 +18,9 @@ from rich.progress import (
 from rich.table import Column
 
 from fedge import display, scores, standings
-from fedge_coordinator import fitness
 from fedge_coordinator.comparison import records
 from fedge_coordinator.records import Entry, RunState, Watcher
+from fedge_coordinator.releases import fitness
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from time import monotonic
 from typing import Literal
 
 from fedge.waiting import looks
-from fedge_coordinator.rollout import RolloutState
-from fedge_coordinator.rollout_status import RolloutStatus, rollout_status
+from fedge_coordinator.releases.rollout import RolloutState
+from fedge_coordinator.releases.rollout_status import RolloutStatus, rollout_status
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, listed
 from fedge_core.release import Bounds
@@ -41,7 +41,7 @@ def deploy(
     wait: bool,
     follower: Follower | None,
 ) -> RolloutStatus:
-    from fedge_coordinator import deploying
+    from fedge_coordinator.releases import deploying
 
     with Store(folder) as store:
         deploying.require_ready(store, detached=not wait)
@@ -50,7 +50,7 @@ def deploy(
 
 
 def rollback(folder: Path, to: int | None, wait: bool, follower: Follower | None) -> RolloutStatus:
-    from fedge_coordinator import deploying
+    from fedge_coordinator.releases import deploying
 
     with Store(folder) as store:
         deploying.require_ready(store, detached=not wait)

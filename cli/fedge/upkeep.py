@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedge_coordinator import enrolment, mosquitto
+from fedge_coordinator import enrolment
+from fedge_coordinator.brokers import mosquitto
 from fedge_coordinator.expiry import LIFE, seconds_in
 from fedge_coordinator.store import Store
 from fedge_core.address import Address
 
 if TYPE_CHECKING:
-    from fedge_coordinator.access import Needs
     from fedge_coordinator.backup import Backup
+    from fedge_coordinator.brokers.access import Needs
 
 
 class Upkeep:
@@ -29,8 +30,8 @@ class Upkeep:
         ca: Path | str | None = None,
     ) -> Path:
         """Write DIR/mosquitto, and return the path by which Mosquitto finds its configuration."""
-        from fedge_coordinator.mosquitto_files import CONFIG
-        from fedge_coordinator.mosquitto_setup import set_up
+        from fedge_coordinator.brokers.mosquitto_files import CONFIG
+        from fedge_coordinator.brokers.mosquitto_setup import set_up
 
         with Store(self.dir, create=True) as store:
             enrolment.require_kind(store, simulated=False)
@@ -39,7 +40,7 @@ class Upkeep:
 
     def broker_needs(self, broker: str | None = None, devices: int | None = None) -> "Needs":
         """The topics, rights and rates to ask for. Of `broker` only the prefix matters."""
-        from fedge_coordinator.access import needs
+        from fedge_coordinator.brokers.access import needs
 
         with Store(self.dir, create=True) as store:
             enrolment.require_kind(store, simulated=False)

@@ -16,7 +16,7 @@ from typing import IO
 
 from msgspec import DecodeError, Struct, json
 
-from fedge_coordinator import mosquitto
+from fedge_coordinator.brokers import mosquitto
 from fedge_coordinator.database import FILE, disk_full
 from fedge_coordinator.store import Store
 from fedge_core.disk import PARTIAL, replacing

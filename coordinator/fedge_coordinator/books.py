@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Mapping
 
-from fedge_coordinator import consent, schedule, timings
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.ledger import Ledger, freshness
-from fedge_coordinator.pace import learn_link, learn_speed
-from fedge_coordinator.planner import HEADERS
+from fedge_coordinator.aggregation.ledger import Ledger, freshness
+from fedge_coordinator.privacy import consent
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, Entry, Member, RunState, Timing
-from fedge_coordinator.selection import take_turns
-from fedge_coordinator.variants import Variants
+from fedge_coordinator.scheduling import schedule, timings
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.pace import learn_link, learn_speed
+from fedge_coordinator.scheduling.planner import HEADERS
+from fedge_coordinator.scheduling.selection import take_turns
 from fedge_core.errors import FedgeError, listed, printable
 from fedge_core.learner import Proposal
 from fedge_core.messages import Result

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from fedge_coordinator import schedule
-from fedge_coordinator.closing import Closing
-from fedge_coordinator.ledger import Ledger
-from fedge_coordinator.pacing import Slot, Timetable
+from fedge_coordinator.aggregation.ledger import Ledger
+from fedge_coordinator.programs.variants import Variants, only
 from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
-from fedge_coordinator.selection import drawn
-from fedge_coordinator.variants import Variants, only
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.closing import Closing
+from fedge_coordinator.scheduling.pacing import Slot, Timetable
+from fedge_coordinator.scheduling.selection import drawn
 from fedge_core import tensors
 from fedge_core.errors import printable
 from fedge_core.learner import Learner

@@ -9,12 +9,12 @@ from statistics import fmean, median_high, median_low
 
 import numpy as np
 
-from fedge_coordinator import schedule
-from fedge_coordinator.aggregate import Aggregate
-from fedge_coordinator.clipping import WITNESSES
-from fedge_coordinator.ledger import Ledger
+from fedge_coordinator.aggregation.aggregate import Aggregate
+from fedge_coordinator.aggregation.clipping import WITNESSES
+from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.lineage import Diverged
 from fedge_coordinator.records import Device, Good, Norms, Phase, RunState, Vigil
+from fedge_coordinator.scheduling import schedule
 from fedge_core.tasks import METRICS, scored_as
 
 WILD, FAIR = 10, 2  # times the starting model's loss, or 1 if that is more; the weights' norm goes by their squares

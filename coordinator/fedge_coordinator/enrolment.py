@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from nacl.signing import SigningKey
 
 from fedge_coordinator import expiry
-from fedge_coordinator.mosquitto import Logins, update_logins
+from fedge_coordinator.brokers.mosquitto import Logins, update_logins
 from fedge_coordinator.records import Device
 from fedge_coordinator.store import Store
 from fedge_core.address import Address

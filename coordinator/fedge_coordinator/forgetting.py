@@ -7,8 +7,8 @@ the sum is known here, so the remedy is for both sides to start from zero.
 
 import logging
 
-from fedge_coordinator.assignments import Assignments
 from fedge_coordinator.records import Device, Member, RunState
+from fedge_coordinator.scheduling.assignments import Assignments
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from math import inf
 from msgspec.structs import replace
 from nacl.signing import SigningKey
 
-from fedge_coordinator import accounts
 from fedge_coordinator.admission import REPLACED, REVOKED, Admitted, Mismatched, Twinned, Versions, objection
 from fedge_coordinator.peer import FIRST_POLL, Peer
 from fedge_coordinator.post import Post
+from fedge_coordinator.privacy import accounts
 from fedge_coordinator.records import Device, Posted
-from fedge_coordinator.rollout import Decided, Release, Rollout, RolloutState
+from fedge_coordinator.releases.rollout import Decided, Release, Rollout, RolloutState
 from fedge_coordinator.run import Checkpoint
 from fedge_coordinator.several.run import AnyRun
 from fedge_core.channel import Arrival, Channel

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from fedge_coordinator.pace import Link, Speed
+from fedge_coordinator.scheduling.pace import Link, Speed
 from fedge_core.account import Account
 from fedge_core.job import Job
 from fedge_core.plan import Calibrating, PlanName, Split
@@ -201,7 +201,7 @@ class Stint(Struct, frozen=True):
 
 
 class Budget(Struct):
-    """Of device-level privacy, in costs as `accountant.py` has them."""
+    """Of device-level privacy, in costs as `privacy/accountant.py` has them."""
 
     inherited: float  # with the starting model
     total: float  # that a device may be charged in this run
@@ -246,7 +246,7 @@ class RunState(Struct, kw_only=True):
     turn: int = 0  # times that the whole fleet has been gone through
     fair_share: float = 0.0  # each device's credit so far, had all had as much
     update_bytes: float = 0.0  # of a typical update that had no budget
-    bound: float | None = None  # to which devices clip, once `bounds.py` has moved it
+    bound: float | None = None  # to which devices clip, once `privacy/bounds.py` has moved it
     budget: Budget | None = None
     epsilon: float | None = None  # that the model has spent, under differential privacy
     validation: Score | None = None

@@ -11,10 +11,11 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 from msgspec.structs import replace
 
-from fedge_coordinator import budget, mosquitto
 from fedge_coordinator.backup import DATABASES, SCRATCH, SET_ASIDE, Backup, unpack
+from fedge_coordinator.brokers import mosquitto
+from fedge_coordinator.brokers.mosquitto_files import write_files
 from fedge_coordinator.database import FILE, FORMAT
-from fedge_coordinator.mosquitto_files import write_files
+from fedge_coordinator.privacy import budget
 from fedge_coordinator.records import RunState
 from fedge_coordinator.store import Store
 from fedge_core.disk import make_folder, sync

@@ -11,19 +11,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 
-from fedge_coordinator import books, bounds, budget, consent, divergence, forgetting, noising, pacing, schedule
-from fedge_coordinator.accounts import budget_for
-from fedge_coordinator.aggregate import BlewUp
-from fedge_coordinator.assignments import Assignment, Assignments
-from fedge_coordinator.closing import Closing
+from fedge_coordinator import books, divergence, forgetting
+from fedge_coordinator.aggregation.aggregate import BlewUp
+from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.delivery import Delivery
-from fedge_coordinator.ledger import Ledger
 from fedge_coordinator.lineage import WORKING, Blobs, Diverged, Lineage
-from fedge_coordinator.lookout import Lookout
-from fedge_coordinator.pacing import Slot, Timetable
-from fedge_coordinator.planner import Agenda, Planner
+from fedge_coordinator.privacy import bounds, budget, consent, noising
+from fedge_coordinator.privacy.accounts import budget_for
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, Entry, Member, RunState
-from fedge_coordinator.variants import Variants
+from fedge_coordinator.scheduling import pacing, schedule
+from fedge_coordinator.scheduling.assignments import Assignment, Assignments
+from fedge_coordinator.scheduling.closing import Closing
+from fedge_coordinator.scheduling.lookout import Lookout
+from fedge_coordinator.scheduling.pacing import Slot, Timetable
+from fedge_coordinator.scheduling.planner import Agenda, Planner
 from fedge_core.errors import FedgeError, PeerError, listed, printable
 from fedge_core.learner import Learner, Proposal, Tally
 from fedge_core.messages import Failure, Hello, Part, Patches, Result, Task, Trouble

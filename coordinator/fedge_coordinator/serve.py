@@ -12,9 +12,9 @@ from urllib.parse import unquote
 from nacl.signing import SigningKey
 from threadpoolctl import threadpool_limits
 
+from fedge_coordinator.brokers.mosquitto import Logins
 from fedge_coordinator.enrolment import DEFAULT_LISTEN, MAX_NAME
 from fedge_coordinator.inbox import Arrived, Inbox
-from fedge_coordinator.mosquitto import Logins
 from fedge_coordinator.service import Service
 from fedge_coordinator.store import Store
 from fedge_core.address import Address, parse_listen
@@ -100,7 +100,7 @@ def on_broker(store: Store, broker: str | None, listen: str | None) -> Iterator[
             address = logins.added_to(given, None)
             public = logins.broker.address if logins.broker and address != given else given
         else:
-            from fedge_coordinator.broker import embedded_broker
+            from fedge_coordinator.brokers.broker import embedded_broker
 
             host, port = parse_listen(listen or DEFAULT_LISTEN)
             address = public = stack.enter_context(embedded_broker(host, port))

@@ -17,8 +17,9 @@ from fedge_coordinator.continual.census import Census
 from fedge_coordinator.continual.steward import Steward
 from fedge_coordinator.machine import Coordinator, Effect, Presence, Send, Stood
 from fedge_coordinator.masking.run import MaskedRun
+from fedge_coordinator.programs.workshop import variants_of
 from fedge_coordinator.records import Device, Entry, RunState, Watcher
-from fedge_coordinator.rollout import Decided, Release
+from fedge_coordinator.releases.rollout import Decided, Release
 from fedge_coordinator.run import Checkpoint
 from fedge_coordinator.several.architectures import MixedRun
 from fedge_coordinator.several.clusters import ClusteredRun
@@ -26,7 +27,6 @@ from fedge_coordinator.several.outfit import Outfit, Teacher
 from fedge_coordinator.several.run import AnyRun
 from fedge_coordinator.spool import Spool
 from fedge_coordinator.store import Store
-from fedge_coordinator.workshop import variants_of
 from fedge_core.errors import listed
 from fedge_core.learner import Learner
 from fedge_core.messages import Condition, Reply, Standing
@@ -54,7 +54,7 @@ def _teacher(state: RunState, blobs: Mapping[str, bytes]) -> Teacher:
 
 
 def _judge(state: RunState, finding: Finding) -> Calibrating | None:
-    from fedge_coordinator.quantizing import judge  # loads torch too
+    from fedge_coordinator.programs.quantizing import judge  # loads torch too
 
     return judge(state, finding)
 

@@ -5,12 +5,12 @@ from heapq import nsmallest
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fedge_coordinator import consent
 from fedge_coordinator.alerts import alerts
 from fedge_coordinator.continual.record import ContinualStatus, continual_status
+from fedge_coordinator.privacy import consent
 from fedge_coordinator.records import Member, RunState, Score, State
-from fedge_coordinator.rollout import RolloutState
-from fedge_coordinator.rollout_status import RolloutStatus, remark, rollout_status
+from fedge_coordinator.releases.rollout import RolloutState
+from fedge_coordinator.releases.rollout_status import RolloutStatus, remark, rollout_status
 from fedge_coordinator.several.audience import Audience
 from fedge_coordinator.several.status import ModelStatus, models_of, weights_exchanged
 from fedge_coordinator.store import Store, StoredRun

@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 
 from fedge_coordinator.database import FILE, connect, disk_full, keep_private
 from fedge_coordinator.records import Device, Entry, Member, Posted, RunState
-from fedge_coordinator.rollout import Release, RolloutState
+from fedge_coordinator.releases.rollout import Release, RolloutState
 from fedge_coordinator.several.audience import Audience
 from fedge_core.disk import sweep
 from fedge_core.errors import FedgeError

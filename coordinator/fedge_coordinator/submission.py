@@ -34,7 +34,7 @@ def submit(store: Store, job: Job, *, again: bool = False, context: bytes = b"")
         return number
 
     log.info('preparing "%s"', job.name)
-    from fedge_coordinator.preparation import prepare  # loads torch
+    from fedge_coordinator.programs.preparation import prepare  # loads torch
 
     state, blobs = prepare(job, earlier, store.folder / "graphs")
     for note in state.notes:

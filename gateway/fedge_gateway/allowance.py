@@ -6,9 +6,9 @@ from math import inf
 import numpy as np
 from msgspec.structs import replace
 
-from fedge_coordinator.pacing import MAX_WORK, MIN_WORK, SLACK, Slot
-from fedge_coordinator.planner import Agenda
 from fedge_coordinator.records import RunState
+from fedge_coordinator.scheduling.pacing import MAX_WORK, MIN_WORK, SLACK, Slot
+from fedge_coordinator.scheduling.planner import Agenda
 from fedge_core.job import Job
 from fedge_core.messages import Allowance
 

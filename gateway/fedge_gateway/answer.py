@@ -15,9 +15,9 @@ from fedge_agent.shelf import Shelf, shelved
 from fedge_agent.stopwatch import Stopwatch
 from fedge_agent.uploads import Diverged, let_out
 from fedge_agent.work import Done, Failed, Outcome, Work
-from fedge_coordinator import schedule
-from fedge_coordinator.ledger import Ledger
-from fedge_coordinator.pacing import MIN_WORK
+from fedge_coordinator.aggregation.ledger import Ledger
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.pacing import MIN_WORK
 from fedge_core import tensors
 from fedge_core.errors import FedgeError, listed
 from fedge_core.messages import MAX_NOTES, MAX_SAMPLES, MAX_TEXT, Effort, Result, Trouble

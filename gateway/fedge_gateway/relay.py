@@ -10,15 +10,16 @@ from itertools import chain, repeat
 
 from msgspec.structs import replace
 
-from fedge_coordinator import books, schedule
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.ledger import Answer, Ledger
+from fedge_coordinator import books
+from fedge_coordinator.aggregation.ledger import Answer, Ledger
 from fedge_coordinator.lineage import MAX_PATCHES, Lineage, patch_name
-from fedge_coordinator.pacing import Timetable
-from fedge_coordinator.planner import Agenda
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, Phase, PhaseKind, RunState, Score
 from fedge_coordinator.run import Checkpoint, Run
-from fedge_coordinator.variants import Variants
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.pacing import Timetable
+from fedge_coordinator.scheduling.planner import Agenda
 from fedge_core.errors import PeerError
 from fedge_core.job import Data
 from fedge_core.learner import Proposal, Tally

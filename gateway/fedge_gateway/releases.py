@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from fedge_agent.releases import Holdings, Releases, assemble
 from fedge_agent.shelf import shelved
 from fedge_agent.updater import Examine, Examined
-from fedge_coordinator.deploying import next_serial
-from fedge_coordinator.rollout import RolloutState
-from fedge_coordinator.rollout_status import rollout_status
+from fedge_coordinator.releases.deploying import next_serial
+from fedge_coordinator.releases.rollout import RolloutState
+from fedge_coordinator.releases.rollout_status import rollout_status
 from fedge_coordinator.store import Store
 from fedge_core import release
 from fedge_core.errors import FedgeError

@@ -19,11 +19,11 @@ from fedge_agent.state import Identity, StateFolder
 from fedge_agent.stopwatch import RealStopwatch, Stopwatch
 from fedge_agent.updater import Commit, Dismiss, Examine, Keep, Updater
 from fedge_agent.work import Failed, Outcome, Work
+from fedge_coordinator.programs.variants import only
 from fedge_coordinator.records import RunState
-from fedge_coordinator.schedule import GATHERING
+from fedge_coordinator.scheduling.schedule import GATHERING
 from fedge_coordinator.service import Service
 from fedge_coordinator.store import Store
-from fedge_coordinator.variants import only
 from fedge_core.backbone import blob_name
 from fedge_core.errors import FedgeError
 from fedge_core.plan import Program

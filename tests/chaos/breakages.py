@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fedge_agent.machine import Agent, Save
 from fedge_agent.shelf import Shelf
-from fedge_coordinator.ledger import Ledger
+from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.lineage import Lineage
 from fedge_coordinator.machine import Coordinator, Send
 from fedge_coordinator.service import Service

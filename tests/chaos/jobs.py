@@ -11,7 +11,7 @@ import rollouts
 import toys
 from chaos.workers import Workers
 from fedge_agent.data.files import load
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_coordinator.records import RunState
 from fedge_core.plan import unpack_program
 

@@ -14,8 +14,9 @@ from unittest.mock import patch
 from chaos import arithmetic, budgets, masks, oracle, releases, sizes
 from chaos.nodes import Board, Coordinator
 from chaos.wire import short
-from fedge_coordinator import deploying, enrolment
+from fedge_coordinator import enrolment
 from fedge_coordinator.records import Entry, RunState
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core.channel import Channel
 from fedge_core.errors import FedgeError

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from fedge import FedgeError, Fleet, display, rollouts, waiting
 from fedge.main import app
-from fedge_coordinator import deploying
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core.release import Bounds
 from rollouts import Boards, release_of, threshold, write_table

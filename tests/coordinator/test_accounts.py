@@ -7,7 +7,7 @@ import pytest
 import toys
 from fedge_agent.runner import Runner
 from fedge_agent.work import Done, Failed
-from fedge_coordinator.deploying import deploy_run
+from fedge_coordinator.releases.deploying import deploy_run
 from fedge_coordinator.store import Store
 from fedge_core.errors import JobError
 from fedge_core.release import Bounds

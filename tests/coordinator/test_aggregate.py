@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import toys
-from fedge_coordinator.aggregate import Aggregate
+from fedge_coordinator.aggregation.aggregate import Aggregate
 from fedge_core.codec import encode_pieces
 from fedge_core.codings import Exact
 from fedge_core.errors import PeerError

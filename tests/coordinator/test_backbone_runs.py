@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 import pretrained
 import toys
 from fedge_agent.data.files import load
-from fedge_coordinator import freezing
+from fedge_coordinator.programs import freezing
 from fedge_coordinator.store import Store
 from fedge_core.errors import JobError
 from fedge_core.messages import Condition

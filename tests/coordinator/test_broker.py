@@ -9,7 +9,7 @@ import pytest
 from paho.mqtt import publish
 
 from brokers import HOST, WAIT, Client, wait_until
-from fedge_coordinator.broker import BACKLOG_BYTES, embedded_broker
+from fedge_coordinator.brokers.broker import BACKLOG_BYTES, embedded_broker
 from fedge_core.connection import MAX_PAYLOAD
 from fedge_core.errors import BrokerError
 from fedge_core.link import Received
@@ -26,7 +26,9 @@ def address(capfd):
 
 
 def broker_process():
-    (child,) = (child for child in psutil.Process().children() if "fedge_coordinator.broker" in str(child.cmdline()))
+    (child,) = (
+        child for child in psutil.Process().children() if "fedge_coordinator.brokers.broker" in str(child.cmdline())
+    )
     return child
 
 
@@ -99,7 +101,7 @@ def test_a_busy_or_impossible_port_suggests_the_options(address):
 def test_the_broker_dies_with_a_killed_parent(fork, tmp_path):
     (tmp_path / "asyncio.py").write_text("raise SystemExit('a file in the working directory was imported')")
     code = (
-        "import os, sys; from fedge_coordinator.broker import embedded_broker\n"
+        "import os, sys; from fedge_coordinator.brokers.broker import embedded_broker\n"
         f"with embedded_broker('{HOST}', 0) as address:\n"
         f"    {fork}; os.write(1, b'%d\\n' % address.port); sys.stdin.read(); os._exit(0)"
     )
@@ -147,16 +149,16 @@ def test_a_stalled_client_costs_a_bounded_amount_and_delays_nobody(address):
 
 
 def test_a_silent_client_is_disconnected(monkeypatch):
-    code = "import sys, fedge_coordinator.broker as b; b.SILENCE = 0.2; b._main(*map(int, sys.argv[1:3]))"
-    monkeypatch.setattr("fedge_coordinator.broker._CHILD", code)
+    code = "import sys, fedge_coordinator.brokers.broker as b; b.SILENCE = 0.2; b._main(*map(int, sys.argv[1:3]))"
+    monkeypatch.setattr("fedge_coordinator.brokers.broker._CHILD", code)
     with embedded_broker(HOST, 0) as address, raw_client(address) as sock:
         sock.sendall(CONNECT)
         wait_for_hang_up(sock)
 
 
 def test_a_client_past_the_most_is_turned_away(monkeypatch):
-    code = "import sys, fedge_coordinator.broker as b; b.MAX_CLIENTS = 1; b._main(*map(int, sys.argv[1:3]))"
-    monkeypatch.setattr("fedge_coordinator.broker._CHILD", code)
+    code = "import sys, fedge_coordinator.brokers.broker as b; b.MAX_CLIENTS = 1; b._main(*map(int, sys.argv[1:3]))"
+    monkeypatch.setattr("fedge_coordinator.brokers.broker._CHILD", code)
     with embedded_broker(HOST, 0) as address, Client(address) as client, raw_client(address) as sock:
         wait_for_hang_up(sock)
         client.publish("f/a", b"still here")

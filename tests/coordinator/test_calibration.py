@@ -9,9 +9,9 @@ from msgspec.structs import replace
 import toys
 from fedge import FedgeError, Fleet
 from fedge_agent.work import Failed
-from fedge_coordinator import preparation
 from fedge_coordinator.calibration import GIVEN
 from fedge_coordinator.comparison.ground import prepared
+from fedge_coordinator.programs import preparation
 from fedge_coordinator.store import Store
 from fedge_core import tensors
 from fedge_core.plan import CALIBRATING

@@ -5,8 +5,8 @@ import pytest
 
 import spoiling
 import toys
-from fedge_coordinator import clipping
-from fedge_coordinator.contribution import WEIGHTS, Product
+from fedge_coordinator.aggregation import clipping
+from fedge_coordinator.aggregation.contribution import WEIGHTS, Product
 from fedge_coordinator.records import Member, Norms
 from ledgers import add, closed, ledger
 

@@ -2,10 +2,10 @@ from math import inf
 
 import pytest
 
-from fedge_coordinator.assignments import Assignment, Assignments
-from fedge_coordinator.closing import Closing
-from fedge_coordinator.pacing import Slot, Timetable
 from fedge_coordinator.records import Phase
+from fedge_coordinator.scheduling.assignments import Assignment, Assignments
+from fedge_coordinator.scheduling.closing import Closing
+from fedge_coordinator.scheduling.pacing import Slot, Timetable
 
 
 def counted(arrivals, timetable):

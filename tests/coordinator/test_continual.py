@@ -16,10 +16,11 @@ from fedge import Fleet, display
 from fedge_agent import machine
 from fedge_agent.continual.source import Keeper
 from fedge_agent.data.folder import Files
-from fedge_coordinator import fitness, new_classes
 from fedge_coordinator.continual import cycles, steward
 from fedge_coordinator.lineage import Lineage
+from fedge_coordinator.programs import new_classes
 from fedge_coordinator.records import Score
+from fedge_coordinator.releases import fitness
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.firsts import FIRST

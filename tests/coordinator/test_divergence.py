@@ -8,9 +8,10 @@ import pytest
 import spoiling
 import toys
 from fedge import Fleet
-from fedge_coordinator import divergence, schedule
+from fedge_coordinator import divergence
 from fedge_coordinator.lineage import Diverged
 from fedge_coordinator.records import Device, Member, Norms, Phase, RunState, Score
+from fedge_coordinator.scheduling import schedule
 
 
 def model_of(folder, round):

@@ -12,10 +12,10 @@ from fedge import Fleet
 from fedge_agent import clipping, masking
 from fedge_agent.onnx_engine import OnnxEngine
 from fedge_coordinator.masking.circle import Circle
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
+from fedge_coordinator.programs.variants import LADDER, Lacking, Rung, Stock, Wish
 from fedge_coordinator.store import Store
 from fedge_coordinator.submission import submit
-from fedge_coordinator.variants import LADDER, Lacking, Rung, Stock, Wish
 from fedge_core.channel import Channel
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.masking.ring import Vector
@@ -238,7 +238,7 @@ def test_the_bound_finds_updates_of_any_size_within_two_rounds(trial, guess, mon
         return clip(changes, names, bound)
 
     monkeypatch.setattr(clipping, "clip", clipped)
-    monkeypatch.setattr("fedge_coordinator.bounds.FIRST", guess)
+    monkeypatch.setattr("fedge_coordinator.privacy.bounds.FIRST", guess)
     trial.run(job(training={"method": "fedavg"}))
     first, _, third = np.median(np.reshape(ratios, (3, 6)), 1)
     assert abs(np.log(third)) < np.log(4) < np.log(30) < abs(np.log(first))

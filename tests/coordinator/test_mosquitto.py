@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from brokers import HOST, Client, FleetBroker, Mosquitto, free_port, wait_until
 from fedge import FedgeError, Fleet
 from fedge.main import app
-from fedge_coordinator import certificates
-from fedge_coordinator.mosquitto import Logins
+from fedge_coordinator.brokers import certificates
+from fedge_coordinator.brokers.mosquitto import Logins
 from fedge_coordinator.store import Store
 from fedge_core.address import Address
 from fedge_core.connection import MAX_PAYLOAD

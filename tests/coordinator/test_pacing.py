@@ -2,9 +2,9 @@
 
 import pytest
 
-from fedge_coordinator import pacing
-from fedge_coordinator.pace import Link, Speed, learn_link, learn_speed
-from fedge_coordinator.pacing import Forecast
+from fedge_coordinator.scheduling import pacing
+from fedge_coordinator.scheduling.pace import Link, Speed, learn_link, learn_speed
+from fedge_coordinator.scheduling.pacing import Forecast
 from fedge_core.messages import Effort
 
 QUICK = Link(0.1, 1000, 0.1, 1000)  # any exchange takes 0.1 s

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 import toys
 from fedge import Fleet
 from fedge_agent import clipping
-from fedge_coordinator import accountant, bounds, noising
 from fedge_coordinator.comparison import running
 from fedge_coordinator.comparison.records import Design
+from fedge_coordinator.privacy import accountant, bounds, noising
 from fedge_coordinator.store import Store
 from fedge_core.errors import JobError
 from fedge_core.learner import CLIPPED, VERDICT, VOTES

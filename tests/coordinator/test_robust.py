@@ -4,7 +4,7 @@ from scipy import stats
 
 import spoiling
 import toys
-from fedge_coordinator.robust import krum_scores, trimmed_mean
+from fedge_coordinator.aggregation.robust import krum_scores, trimmed_mean
 from fedge_core.errors import JobError
 from ledgers import add, closed, ledger
 

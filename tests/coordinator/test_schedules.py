@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import toys
 from fedge import Fleet
-from fedge_coordinator.pacing import MAX_LAG
+from fedge_coordinator.scheduling.pacing import MAX_LAG
 from fedge_coordinator.store import Store
 from fedge_sim.boards import BOARDS, save_profile
 
@@ -80,7 +80,7 @@ def test_a_slow_link_is_measured_and_its_device_still_takes_part(tmp_path, data)
 def test_patches_sent_ahead_save_time_on_slow_links_and_change_nothing(tmp_path, data, monkeypatch):
     simulation = {"links": {"thin": {"down_kbit": 20, "up_kbit": 200}}, "link": "thin"}
     ahead, _ = run(tmp_path / "ahead", data, simulation, schedule="sync", devices_per_round=1, rounds=30)
-    monkeypatch.setattr("fedge_coordinator.planner.WORTHWHILE", 1e9)
+    monkeypatch.setattr("fedge_coordinator.scheduling.planner.WORTHWHILE", 1e9)
     plain, _ = run(tmp_path / "plain", data, simulation, schedule="sync", devices_per_round=1, rounds=30)
     assert ahead.model_sha256 == plain.model_sha256
     assert ahead.seconds < 0.8 * plain.seconds

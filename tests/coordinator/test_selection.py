@@ -4,7 +4,7 @@ import pytest
 
 import toys
 from fedge_coordinator.records import Member, Phase, RunState
-from fedge_coordinator.selection import STARVED, select, take_turns
+from fedge_coordinator.scheduling.selection import STARVED, select, take_turns
 
 NAMES = [f"d{number:02}" for number in range(24)]
 

@@ -10,12 +10,12 @@ import toys
 from brokers import free_port
 from fedge import FedgeError, Fleet
 from fedge_agent.onnx_engine import OnnxEngine
-from fedge_coordinator import workshop
 from fedge_coordinator.enrolment import require_kind
-from fedge_coordinator.ladder import Ladder
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs import workshop
+from fedge_coordinator.programs.ladder import Ladder
+from fedge_coordinator.programs.preparation import prepare
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.store import Store
-from fedge_coordinator.variants import Variants
 from fedge_core.plan import Form
 from fedge_sim.boards import BOARDS
 from processes import eventually

@@ -3,7 +3,7 @@ import pytest
 import toys
 from fedge import Fleet
 from fedge_coordinator.records import Timing
-from fedge_coordinator.timings import kept
+from fedge_coordinator.scheduling.timings import kept
 
 LINKS = {
     "slow-down": {"down_kbit": 80, "up_kbit": 80_000, "latency_ms": 1},

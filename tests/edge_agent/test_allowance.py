@@ -11,7 +11,7 @@ from fedge_agent.origins import source_of
 from fedge_agent.runner import Runner
 from fedge_agent.shelf import Shelf
 from fedge_agent.work import Work
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.messages import Allowance, Effort, Task
 
 ARRAYS = {"kind": "arrays", "shape": [64], "channels": [], "window": None, "stride": None}

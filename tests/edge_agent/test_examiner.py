@@ -49,7 +49,7 @@ def test_a_release_that_outgrows_the_memory_cap_fails(examined, monkeypatch):
     ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 1])] for name in ("x", "answer"))
     graph = helper.make_graph(nodes, "greedy", *ends)
     reference = release_of(threshold(0))[0].reference
-    monkeypatch.setattr("fedge_coordinator.releasing.reference_of", lambda *_: reference)
+    monkeypatch.setattr("fedge_coordinator.releases.releasing.reference_of", lambda *_: reference)
     report = examined(
         helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
     )

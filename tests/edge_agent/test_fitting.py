@@ -21,7 +21,7 @@ from fedge_agent.releases import Held, Own
 from fedge_agent.settings import Settings
 from fedge_agent.updater import Examine, Updater
 from fedge_agent.work import WorkerSettings
-from fedge_coordinator import deploying
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core import tensors
 from fedge_core.fitting import Kit

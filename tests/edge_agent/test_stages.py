@@ -10,7 +10,7 @@ import toys
 from fedge_agent.stages import Stages
 from fedge_agent.stopwatch import RealStopwatch
 from fedge_agent.work import Failed
-from fedge_coordinator.drafts import Draft
+from fedge_coordinator.programs.drafts import Draft
 from fedge_core.account import Budget
 from fedge_core.errors import FedgeError
 from fedge_core.messages import Allowance

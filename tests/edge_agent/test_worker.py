@@ -11,7 +11,7 @@ import toys
 from fedge import Reader
 from fedge_agent.supervisor import Supervisor
 from fedge_agent.work import Done, Work, WorkerSettings
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.messages import Task
 
 ARRAYS = {"kind": "arrays", "shape": [1, 64], "channels": [], "window": None, "stride": None}

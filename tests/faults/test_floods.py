@@ -24,7 +24,7 @@ from fedge_agent.machine import Agent, Send, Start
 from fedge_agent.service import Events
 from fedge_agent.state import Identity, Progress
 from fedge_agent.work import Done
-from fedge_coordinator import broker
+from fedge_coordinator.brokers import broker
 from fedge_coordinator.inbox import Inbox
 from fedge_core.codec import Packet
 from fedge_core.envelope import DeviceEnvelope, Kind, encrypt, header

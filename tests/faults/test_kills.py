@@ -130,7 +130,7 @@ def test_no_process_outlives_a_killed_agent_or_coordinator(real):
 
 
 def test_a_compiler_ends_when_nobody_is_left_to_read_its_answer():
-    command = [sys.executable, "-m", "fedge_coordinator.workshop"]
+    command = [sys.executable, "-m", "fedge_coordinator.programs.workshop"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as compiler:
         compiler.stdout.close()
         assert compiler.wait(60) == 0

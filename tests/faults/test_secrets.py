@@ -13,7 +13,7 @@ from faults.tracing import traced
 from fedge import Fleet
 from fedge.stderr import screened
 from fedge_agent.state import StateFolder
-from fedge_coordinator.mosquitto import Logins, configured
+from fedge_coordinator.brokers.mosquitto import Logins, configured
 from fedge_coordinator.store import Store
 from fedge_core.tokens import Token
 from processes import eventually

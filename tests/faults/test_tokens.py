@@ -14,7 +14,8 @@ from fedge.main import app
 from fedge_agent.machine import Joined, Refused
 from fedge_agent.service import settled_identity
 from fedge_agent.state import StateFolder
-from fedge_coordinator import deploying, expiry, service
+from fedge_coordinator import expiry, service
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core.channel import Channel
 from fedge_core.envelope import DeviceEnvelope, Kind, kind_of

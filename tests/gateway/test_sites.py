@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import toys
 from fedge_agent.work import Failed
-from fedge_coordinator.pacing import MIN_WORK
+from fedge_coordinator.scheduling.pacing import MIN_WORK
 from fedge_core.codec import encode_pieces
 from fedge_core.messages import Allowance, Condition
 from fedge_core.pieces import Whole

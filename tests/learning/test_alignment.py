@@ -13,7 +13,7 @@ from torch.nn.utils import vector_to_parameters
 
 import toys
 from fedge import Fleet
-from fedge_coordinator.drafts import Draft
+from fedge_coordinator.programs.drafts import Draft
 from fedge_core.errors import JobError
 from fedge_core.learner import Proposal, Tally
 from fedge_core.plan import Form

@@ -19,9 +19,9 @@ from fedge_agent.releases import Held
 from fedge_agent.shelf import Shelf
 from fedge_agent.tasks import answers_for
 from fedge_agent.updater import Examine
-from fedge_coordinator import fitness
-from fedge_coordinator.exporting import with_kit
-from fedge_coordinator.releasing import packed
+from fedge_coordinator.releases import fitness
+from fedge_coordinator.releases.exporting import with_kit
+from fedge_coordinator.releases.releasing import packed
 from fedge_coordinator.store import Store
 from fedge_core import verdict
 from fedge_core.errors import JobError

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import pretrained
 from fedge import load_job
-from fedge_coordinator.freezing import freeze
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.freezing import freeze
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.errors import JobError
 from fedge_core.job.model import Model
 from fedge_learning.backbones import halves, loading

@@ -10,9 +10,9 @@ from torch.nn.functional import cross_entropy, linear
 import toys
 from fedge import FedgeError, Fleet
 from fedge_agent.onnx_engine import OnnxEngine
-from fedge_coordinator.ladder import Ladder
-from fedge_coordinator.preparation import prepare
-from fedge_coordinator.variants import Variant, Variants
+from fedge_coordinator.programs.ladder import Ladder
+from fedge_coordinator.programs.preparation import prepare
+from fedge_coordinator.programs.variants import Variant, Variants
 from fedge_core.plan import Form, corner, pack_program
 from fedge_core.tensors import generator
 from fedge_learning.torch_engine import TorchEngine

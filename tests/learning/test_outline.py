@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import toys
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.plan import unpack_program
 from fedge_learning.front import MEAN, STD
 

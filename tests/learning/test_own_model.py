@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import toys
 from fedge import FedgeError, Fleet
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core.job import Wire
 from fedge_learning.models import build
 from fedge_learning.source import Source

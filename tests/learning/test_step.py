@@ -8,7 +8,7 @@ import torch
 
 import toys
 from fedge_agent.onnx_engine import OnnxEngine
-from fedge_coordinator.preparation import prepare
+from fedge_coordinator.programs.preparation import prepare
 from fedge_core import tensors
 from fedge_core.plan import GLOBAL, LOCAL, unpack_program
 from fedge_learning.learner import JobLearner

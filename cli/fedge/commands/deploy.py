@@ -13,7 +13,7 @@ from msgspec import json
 from fedge import rollouts
 from fedge.api import Fleet
 from fedge.commands import FLEET, JSON, RUN, app, print_lines
-from fedge_coordinator.rollout_status import RolloutStatus
+from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_core.errors import FedgeError
 from fedge_core.release import Bounds
 

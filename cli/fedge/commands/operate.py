@@ -13,8 +13,8 @@ from fedge.commands import BROKER, EXPIRES, FLEET, JSON, PATH, app, print_lines
 from fedge_core.errors import FedgeError
 
 if TYPE_CHECKING:
-    from fedge_coordinator.access import Needs
     from fedge_coordinator.backup import Backup
+    from fedge_coordinator.brokers.access import Needs
 
 
 @app.command()
@@ -33,7 +33,7 @@ def mosquitto(fleet: Fleet, **options: Any) -> None:
 
     The coordinator and new tokens use it from then on. Options are remembered, and "off" takes one back.
     """
-    from fedge_coordinator.mosquitto_files import UNIT
+    from fedge_coordinator.brokers.mosquitto_files import UNIT
 
     config = fleet.configure_mosquitto(**options)
     print(f"wrote {fleet.dir / 'mosquitto'}; start the broker with")

@@ -38,7 +38,7 @@ class Ground(Protocol):
 
 def prepared(folder: Path, job: Job) -> tuple[RunState, dict[str, bytes]]:
     """What a trial's run starts with. `folder` has the compiled graphs, and any run that the job starts from."""
-    from fedge_coordinator.preparation import prepare  # loads torch
+    from fedge_coordinator.programs.preparation import prepare  # loads torch
 
     job = replace(job, export=Export(calibrate=False))
     return prepare(job, earlier_run(folder, job), folder / "graphs")

@@ -18,7 +18,7 @@ from fedge_coordinator import enrolment
 from fedge_coordinator.comparison.ground import Ground, prepared, result_of
 from fedge_coordinator.comparison.records import Result, Trial
 from fedge_coordinator.database import FILE
-from fedge_coordinator.schedule import first
+from fedge_coordinator.scheduling.schedule import first
 from fedge_coordinator.status import status
 from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, JobError, nearest

@@ -119,7 +119,7 @@ def begin(store: Store) -> int | None:
 def _go_on_from(base: RunState, theirs: dict[str, bytes], state: RunState, blobs: dict[str, bytes]) -> None:
     """Methods' own tensors start afresh, as their halves on the devices do."""
     from fedge_coordinator.lineage import patch_name, stored_model  # NumPy, which `fedge stop` can do without
-    from fedge_coordinator.variants import LADDER, VARIANT
+    from fedge_coordinator.programs.variants import LADDER, VARIANT
     from fedge_core import tensors
     from fedge_core.codec import encode_pieces
     from fedge_core.firsts import SHARED, with_firsts

@@ -33,7 +33,7 @@ def deliver(folder: Path, number: int, int8: bool) -> Future[str]:
 
 
 if __name__ == "__main__":
-    from fedge_coordinator.deploying import deploy_run
+    from fedge_coordinator.releases.deploying import deploy_run
     from fedge_coordinator.store import Store
 
     end_with_parent(1)

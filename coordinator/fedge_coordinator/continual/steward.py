@@ -12,7 +12,7 @@ from fedge_coordinator.continual.census import Census
 from fedge_coordinator.continual.delivery import deliver
 from fedge_coordinator.continual.record import Cycles, save, stored
 from fedge_coordinator.machine import Coordinator
-from fedge_coordinator.rollout_status import rollout_status
+from fedge_coordinator.releases.rollout_status import rollout_status
 from fedge_coordinator.store import Store
 from fedge_core.job import Data, Job
 from fedge_core.plan import unpack_program

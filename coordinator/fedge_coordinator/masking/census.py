@@ -9,7 +9,7 @@ from collections.abc import Collection
 from msgspec import msgpack
 
 from fedge_coordinator.records import RunState
-from fedge_coordinator.selection import drawn
+from fedge_coordinator.scheduling.selection import drawn
 from fedge_core.plan import PlanName, Program
 
 TOO_CLOSE = "its sum would differ from an earlier one by so few devices as to give their counts away"

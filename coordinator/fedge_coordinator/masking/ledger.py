@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.ledger import Answer, Ledger
+from fedge_coordinator.aggregation.ledger import Answer, Ledger
 from fedge_coordinator.records import Score
+from fedge_coordinator.scheduling.assignments import Assignment
 from fedge_core.masking.contents import Sums
 from fedge_core.messages import Result
 from fedge_core.plan import PlanName, Split

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from fedge_coordinator import schedule
 from fedge_coordinator.records import Device, RunState
+from fedge_coordinator.scheduling import schedule
 from fedge_core.errors import FedgeError, listed
 from fedge_core.masking import MOST
 

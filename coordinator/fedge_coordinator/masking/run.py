@@ -10,18 +10,20 @@ from collections.abc import Mapping
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import books, bounds, budget, schedule
+from fedge_coordinator import books
+from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.calibration import CalibratedRun, Judge
-from fedge_coordinator.closing import Closing
-from fedge_coordinator.ledger import Ledger
 from fedge_coordinator.masking import rules
 from fedge_coordinator.masking.census import TOO_CLOSE, Census
 from fedge_coordinator.masking.circle import Abandoned, Circle, Record, drawn
 from fedge_coordinator.masking.ledger import MaskedLedger
-from fedge_coordinator.pacing import Slot, Timetable
+from fedge_coordinator.privacy import bounds, budget
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, RunState
 from fedge_coordinator.run import Checkpoint
-from fedge_coordinator.variants import Variants
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.closing import Closing
+from fedge_coordinator.scheduling.pacing import Slot, Timetable
 from fedge_core.errors import FedgeError, PeerError, printable
 from fedge_core.learner import Learner
 from fedge_core.masking import Step

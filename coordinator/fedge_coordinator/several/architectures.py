@@ -15,10 +15,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedge_coordinator import schedule
 from fedge_coordinator.records import Chosen, Device, RunState
 from fedge_coordinator.run import Checkpoint
-from fedge_coordinator.selection import drawn
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.selection import drawn
 from fedge_coordinator.several.outfit import Outfit, Teacher
 from fedge_coordinator.several.parts import stored_as
 from fedge_coordinator.several.run import Devices, Online, SeveralRun

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from fedge_coordinator.closing import Closing
-from fedge_coordinator.ledger import Answer
-from fedge_coordinator.pacing import Slot, Timetable
+from fedge_coordinator.aggregation.ledger import Answer
 from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
+from fedge_coordinator.scheduling.closing import Closing
+from fedge_coordinator.scheduling.pacing import Slot, Timetable
 from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.strand import Strand
 from fedge_core.errors import printable

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import schedule
 from fedge_coordinator.records import Device, RunState
 from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.scheduling import schedule
 from fedge_coordinator.several.choice import Choice
 from fedge_coordinator.several.founding import Trunk, grouped
 from fedge_coordinator.several.parts import stored_as, usual_models

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.contribution import WEIGHTS, Contribution
-from fedge_coordinator.pacing import Timetable
+from fedge_coordinator.aggregation.contribution import WEIGHTS, Contribution
 from fedge_coordinator.records import Device
 from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.pacing import Timetable
 from fedge_coordinator.several.strand import Strand
 from fedge_core.messages import Hello, Result
 from fedge_core.tensors import Array, generator

@@ -3,8 +3,8 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from fedge_coordinator.assignments import Assignment, Assignments
 from fedge_coordinator.records import Device
+from fedge_coordinator.scheduling.assignments import Assignment, Assignments
 
 
 class JointAssignments:

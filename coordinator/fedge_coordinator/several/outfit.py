@@ -7,8 +7,8 @@ from threading import Thread
 from typing import Protocol, TypeVar
 
 from fedge_coordinator.calibration import Judge
+from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import RunState
-from fedge_coordinator.variants import Variants
 from fedge_core.learner import Learner
 from fedge_core.tensors import Tensors
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from fedge_coordinator import schedule, timings
-from fedge_coordinator.ledger import Ledger
+from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.records import Device, Entry, RunState, Score
+from fedge_coordinator.scheduling import schedule, timings
 from fedge_core import tensors
 from fedge_core.learner import Learner
 from fedge_core.tensors import Tensors

@@ -13,10 +13,10 @@ from math import inf
 
 from msgspec.structs import replace
 
-from fedge_coordinator import schedule
-from fedge_coordinator.lookout import Lookout
 from fedge_coordinator.records import Device, Member, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.lookout import Lookout
 from fedge_coordinator.several.audition import Audition
 from fedge_coordinator.several.joint import Among, JointAssignments
 from fedge_coordinator.several.outfit import Outfit

@@ -6,11 +6,11 @@ from math import inf
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import schedule
 from fedge_coordinator.calibration import CalibratedRun
 from fedge_coordinator.lineage import WORKING
 from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint
+from fedge_coordinator.scheduling import schedule
 from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.pooling import Share
 from fedge_core.learner import Learner

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedge_coordinator import deploying
+from fedge_coordinator.releases import deploying
 from fedge_coordinator.several.audience import Audience
 from fedge_coordinator.store import Store
 from fedge_core.release import Bounds

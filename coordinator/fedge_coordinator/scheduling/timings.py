@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from operator import attrgetter
 
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.planner import HEADERS
 from fedge_coordinator.records import Timing
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.planner import HEADERS
 from fedge_core.messages import Effort
 
 SLOWEST, OTHERS = 16, 16  # that are kept of a phase

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from math import ceil, inf
 
-from fedge_coordinator.assignments import Assignments
-from fedge_coordinator.pacing import GRACE, UPLOAD_SHARE, Timetable
 from fedge_coordinator.records import Phase, RunState
-from fedge_coordinator.schedule import is_final_round
+from fedge_coordinator.scheduling.assignments import Assignments
+from fedge_coordinator.scheduling.pacing import GRACE, UPLOAD_SHARE, Timetable
+from fedge_coordinator.scheduling.schedule import is_final_round
 
 STREAM = 20  # answers, below which they show no pace
 SETTLING = 24 * 3600.0  # seconds that a device may take to fetch a backbone, and run it over its images

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fedge_coordinator.rollout import RolloutState, is_ahead, served_by, tried_by
+from fedge_coordinator.releases.rollout import RolloutState, is_ahead, served_by, tried_by
 from fedge_coordinator.store import Store
 from fedge_core import verdict
 from fedge_core.errors import printable

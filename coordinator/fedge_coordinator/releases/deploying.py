@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import enrolment, fitness
+from fedge_coordinator import enrolment
 from fedge_coordinator.records import Device, RunState
-from fedge_coordinator.rollout import RolloutState
+from fedge_coordinator.releases import fitness
+from fedge_coordinator.releases.rollout import RolloutState
 from fedge_coordinator.several.audience import Audience
 from fedge_coordinator.several.parts import parts_of, usual_models
 from fedge_coordinator.store import Store
@@ -68,9 +69,9 @@ def deploy_run(
         _require_canaries_for_each(store, audience, canaries)
     log.info("exporting run %d in %s", whole.number, precision)
 
-    from fedge_coordinator.exporting import with_kit  # loads torch
     from fedge_coordinator.lineage import stored_model
-    from fedge_coordinator.releasing import packed
+    from fedge_coordinator.releases.exporting import with_kit  # loads torch
+    from fedge_coordinator.releases.releasing import packed
     from fedge_core.plan import unpack_program
 
     made = {}

@@ -6,8 +6,8 @@ from math import inf
 
 from msgspec.structs import replace
 
-from fedge_coordinator.pacing import Slot
-from fedge_coordinator.variants import Variant
+from fedge_coordinator.programs.variants import Variant
+from fedge_coordinator.scheduling.pacing import Slot
 from fedge_core.messages import Hello, Task
 from fedge_core.plan import PlanName
 from fedge_core.tensors import Tensors

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from fedge_coordinator import budget
-from fedge_coordinator.drafts import Draft
-from fedge_coordinator.freezing import freeze
-from fedge_coordinator.inheritance import from_run, job_of
 from fedge_coordinator.lineage import patch_name
-from fedge_coordinator.new_classes import against_forgetting, still_known
-from fedge_coordinator.quantizing import calibration_for
+from fedge_coordinator.privacy import budget
+from fedge_coordinator.programs.drafts import Draft
+from fedge_coordinator.programs.freezing import freeze
+from fedge_coordinator.programs.inheritance import from_run, job_of
+from fedge_coordinator.programs.new_classes import against_forgetting, still_known
+from fedge_coordinator.programs.quantizing import calibration_for
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.preparing import prepare_several
 from fedge_coordinator.store import IMPORT

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedge_coordinator.clipping import Cuts
-from fedge_coordinator.contribution import WEIGHTS, Contribution
+from fedge_coordinator.aggregation.clipping import Cuts
+from fedge_coordinator.aggregation.contribution import WEIGHTS, Contribution
 from fedge_coordinator.records import Member
 from fedge_core.job.aggregation import Aggregation
 from fedge_core.pieces import TINY

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import sqrt
 
-from fedge_coordinator import bounds, schedule
-from fedge_coordinator.aggregate import Aggregate, Terms
-from fedge_coordinator.assignments import Assignment
-from fedge_coordinator.clipping import Clipping, Cuts
-from fedge_coordinator.contribution import Contribution
-from fedge_coordinator.pacing import MAX_WORK, MIN_WORK
+from fedge_coordinator.aggregation.aggregate import Aggregate, Terms
+from fedge_coordinator.aggregation.clipping import Clipping, Cuts
+from fedge_coordinator.aggregation.contribution import Contribution
+from fedge_coordinator.aggregation.robust import Ballot
+from fedge_coordinator.aggregation.shares import Shares
+from fedge_coordinator.privacy import bounds
 from fedge_coordinator.records import Confusion, Member, RunState, Score, Timing
-from fedge_coordinator.robust import Ballot
-from fedge_coordinator.shares import Shares
+from fedge_coordinator.scheduling import schedule
+from fedge_coordinator.scheduling.assignments import Assignment
+from fedge_coordinator.scheduling.pacing import MAX_WORK, MIN_WORK
 from fedge_core.learner import BY_DOMAIN, CONFUSION, OUTLINE, Learner
 from fedge_core.messages import Result
 from fedge_core.plan import PlanName, Program, Split

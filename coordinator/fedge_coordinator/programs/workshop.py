@@ -1,6 +1,6 @@
 """Makes a run's variants. That takes seconds to minutes, so a real coordinator leaves it to a process of its own.
 
-python -m fedge_coordinator.workshop, which reads an `Order` and writes the new blobs, or why there are none
+python -m fedge_coordinator.programs.workshop, which reads an `Order` and writes the new blobs, or why there are none
 """
 
 import os
@@ -14,9 +14,9 @@ from weakref import finalize
 
 from msgspec import Struct, msgpack
 
+from fedge_coordinator.programs.variants import Variants, Wish
 from fedge_coordinator.records import RunState
 from fedge_coordinator.store import IMPORT
-from fedge_coordinator.variants import Variants, Wish
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
 from fedge_core.orphans import end_with_parent
@@ -78,7 +78,7 @@ def _deliver(made: Future[Made], outcome: Made | str) -> None:
 
 
 def _fill(order: Order) -> Made | str:
-    from fedge_coordinator.ladder import Ladder  # loads torch
+    from fedge_coordinator.programs.ladder import Ladder  # loads torch
 
     try:
         return Ladder(order.job, order.blobs, Path(order.cache)).supply(order.wish)

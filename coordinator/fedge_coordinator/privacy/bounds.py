@@ -9,7 +9,7 @@ it goes straight to the norms' geometric mean.
 
 from math import exp, sqrt
 
-from fedge_coordinator.contribution import Contribution
+from fedge_coordinator.aggregation.contribution import Contribution
 from fedge_coordinator.records import RunState
 from fedge_core.errors import PeerError
 from fedge_core.learner import CLIPPED, LENGTH, Learner

@@ -13,8 +13,8 @@ from msgspec import json, structs
 from onnx import ModelProto
 
 from fedge_coordinator.calibration import PROGRAM, TEMPLATE, Finding
-from fedge_coordinator.fitness import cost
 from fedge_coordinator.records import Calibration, Candidate, RunState
+from fedge_coordinator.releases.fitness import cost
 from fedge_core.codings import Exact
 from fedge_core.errors import CompileError, FedgeError
 from fedge_core.job import Job

@@ -9,10 +9,10 @@ from msgspec import json, msgpack
 from msgspec.structs import replace
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedge_coordinator import footprint
-from fedge_coordinator.drafts import Draft
+from fedge_coordinator.programs import footprint
+from fedge_coordinator.programs.drafts import Draft
+from fedge_coordinator.programs.variants import Lacking, Rung, Stock, Wish
 from fedge_coordinator.store import IMPORT
-from fedge_coordinator.variants import Lacking, Rung, Stock, Wish
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
 from fedge_core.plan import Form, Needs, Program, pack_program

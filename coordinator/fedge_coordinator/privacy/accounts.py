@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, sqrt
 
-from fedge_coordinator import schedule
 from fedge_coordinator.records import RunState
+from fedge_coordinator.scheduling import schedule
 from fedge_core.account import PASS_SHARE, SPENT, Account, Budget, later
 from fedge_core.accounting import affordable
 from fedge_core.errors import JobError

@@ -8,7 +8,7 @@ from msgspec import json
 from msgspec.structs import replace
 from torch import Tensor
 
-from fedge_coordinator import footprint
+from fedge_coordinator.programs import footprint
 from fedge_core.job import Evaluation, Job, Simulation
 from fedge_core.plan import GLOBAL, HYPER, START, Backbone, Form, Needs, Plan, Program
 from fedge_core.tensors import layout_of

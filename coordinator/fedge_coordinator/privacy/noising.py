@@ -6,9 +6,9 @@ from math import sqrt
 import numpy as np
 from msgspec.structs import replace as changed
 
-from fedge_coordinator import accounts, bounds
-from fedge_coordinator.budget import BLURRED
-from fedge_coordinator.ledger import Ledger
+from fedge_coordinator.aggregation.ledger import Ledger
+from fedge_coordinator.privacy import accounts, bounds
+from fedge_coordinator.privacy.budget import BLURRED
 from fedge_coordinator.records import Entry, RunState, Score
 from fedge_core.learner import CLIPPED, VERDICT, Learner, Tally
 from fedge_core.noise import noised

@@ -10,8 +10,9 @@ import secrets
 from collections.abc import Iterable
 from math import ceil, sqrt
 
-from fedge_coordinator import accountant, accounts, schedule
+from fedge_coordinator.privacy import accountant, accounts
 from fedge_coordinator.records import Budget, Member, Phase, RunState
+from fedge_coordinator.scheduling import schedule
 from fedge_core.errors import JobError
 from fedge_core.job import Job
 from fedge_core.learner import VOTES

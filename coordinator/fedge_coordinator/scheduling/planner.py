@@ -7,13 +7,13 @@ from math import ceil, inf
 
 from msgspec.structs import replace
 
-from fedge_coordinator import pacing
-from fedge_coordinator.assignments import Assignments
 from fedge_coordinator.lineage import Lineage
-from fedge_coordinator.pacing import Forecast, Slot, Timetable
 from fedge_coordinator.records import RunState
-from fedge_coordinator.schedule import SAMPLE, is_final_round
-from fedge_coordinator.selection import select
+from fedge_coordinator.scheduling import pacing
+from fedge_coordinator.scheduling.assignments import Assignments
+from fedge_coordinator.scheduling.pacing import Forecast, Slot, Timetable
+from fedge_coordinator.scheduling.schedule import SAMPLE, is_final_round
+from fedge_coordinator.scheduling.selection import select
 from fedge_core.messages import Hello, Patches
 
 HEADERS = 600  # bytes around a task and its result

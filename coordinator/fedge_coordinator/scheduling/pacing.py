@@ -11,7 +11,7 @@ from statistics import median_low
 
 from msgspec.structs import replace
 
-from fedge_coordinator.pace import Link, Speed
+from fedge_coordinator.scheduling.pace import Link, Speed
 from fedge_core.messages import Allowance
 
 MIN_WORK, MAX_WORK = 0.5, 2.0  # shares of the job's steps

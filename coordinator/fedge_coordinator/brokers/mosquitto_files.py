@@ -4,8 +4,8 @@ import pwd
 from contextlib import suppress
 from pathlib import Path
 
-from fedge_coordinator.access import rights
-from fedge_coordinator.mosquitto import (
+from fedge_coordinator.brokers.access import rights
+from fedge_coordinator.brokers.mosquitto import (
     COORDINATOR,
     FOLDER,
     PASSWORDS,

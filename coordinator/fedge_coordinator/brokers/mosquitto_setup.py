@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import certificates
-from fedge_coordinator.mosquitto import FOLDER, LOOPBACK, SETTING, Mosquitto, configured
-from fedge_coordinator.mosquitto_files import write_files
+from fedge_coordinator.brokers import certificates
+from fedge_coordinator.brokers.mosquitto import FOLDER, LOOPBACK, SETTING, Mosquitto, configured
+from fedge_coordinator.brokers.mosquitto_files import write_files
 from fedge_coordinator.store import Store
 from fedge_core.address import PORTS, parse_host
 from fedge_core.errors import FedgeError, listed

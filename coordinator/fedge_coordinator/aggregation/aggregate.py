@@ -9,7 +9,7 @@ from math import ceil
 
 import numpy as np
 
-from fedge_coordinator.contribution import Addend, Contribution, Elements, Product
+from fedge_coordinator.aggregation.contribution import Addend, Contribution, Elements, Product
 from fedge_core.codec import decode_pieces
 from fedge_core.errors import PeerError
 from fedge_core.messages import MAX_SAMPLES

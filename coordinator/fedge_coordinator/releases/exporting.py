@@ -11,10 +11,10 @@ import torch
 from msgspec import json
 
 from fedge_coordinator.calibration import GIVEN, TEMPLATE
-from fedge_coordinator.kits import compiled, kit_of
 from fedge_coordinator.lineage import stored_model
-from fedge_coordinator.quantizing import traced
+from fedge_coordinator.programs.quantizing import traced
 from fedge_coordinator.records import RunState
+from fedge_coordinator.releases.kits import compiled, kit_of
 from fedge_coordinator.store import IMPORT
 from fedge_core import tensors
 from fedge_core.backbone import blob_name, weights_of

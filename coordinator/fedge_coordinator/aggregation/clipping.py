@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from math import sqrt
 from statistics import median_high, median_low
 
-from fedge_coordinator.contribution import WEIGHTS, Contribution
+from fedge_coordinator.aggregation.contribution import WEIGHTS, Contribution
 from fedge_coordinator.records import Norms, RunState
 from fedge_core.messages import MAX_SAMPLES
 

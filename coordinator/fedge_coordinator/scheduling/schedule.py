@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from fedge_coordinator.records import Device, Phase, RunState
-from fedge_coordinator.selection import drawn
+from fedge_coordinator.scheduling.selection import drawn
 from fedge_core.errors import FedgeError, listed, nearest
 from fedge_core.job import Job
 from fedge_core.messages import Hello

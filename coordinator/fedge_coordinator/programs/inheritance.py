@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedge_coordinator import new_classes
 from fedge_coordinator.lineage import stored_model
+from fedge_coordinator.programs import new_classes
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store

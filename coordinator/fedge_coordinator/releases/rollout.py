@@ -17,8 +17,8 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fedge_coordinator import canaries
 from fedge_coordinator.records import Device
+from fedge_coordinator.releases import canaries
 from fedge_coordinator.several.audience import Audience, Tasting
 from fedge_core import verdict
 from fedge_core.errors import printable
