@@ -17,7 +17,7 @@ from fedge_core.errors import JobError
 from fedge_core.job import Job
 from fedge_core.plan import Form, PlanName, corner
 from fedge_learning import rounds
-from fedge_learning.learner import example_batch, routines, validated
+from fedge_learning.learner import example_batch, routines
 from fedge_learning.models import BUILT_IN
 from fedge_learning.network import MODEL, Network
 from fedge_learning.routine import Routine
@@ -32,12 +32,11 @@ SCALER = 0.5
 
 def routines_in(form: Form, whole: Network, trained: Network, job: Job) -> dict[PlanName, Routine]:
     """`job` has the form's own batch size."""
-    plans = routines(whole, job, fits=form == Form())
     if form == Form():
-        return plans
-    training = rounds.device(trained, job, form.parts)
+        return routines(whole, job)
+    plans = routines(whole, job, training := rounds.device(trained, job, form.parts))
     if not form.narrower:
-        return plans | {"train": validated(whole, job, training)}
+        return plans
     # A narrower model's running statistics are those of other activations.
     uploads = tuple(upload for upload in training.uploads if upload.tensor not in trained.statistics)
     return plans | {"train": changed(training, uploads=uploads)}

@@ -1,10 +1,9 @@
 """A job's two halves: the routines that devices run, and the coordinator's answer to each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from msgspec.structs import replace as changed
 from torch import Tensor
 
 from fedge_core.job import Job
@@ -15,7 +14,7 @@ from fedge_core.tensors import Tensors
 from fedge_learning import (
     odd_units,
     outline,
-    own_scores,
+    personal_scores,
     private_score,
     private_survey,
     prototypes,
@@ -35,61 +34,57 @@ from fedge_learning.tasks import own, task_of
 CHOSEN_BY = 256  # samples, at most
 
 
-def routines(network: Network, job: Job, *, fits: bool = True) -> dict[PlanName, Routine]:
-    """`fits` is whether a device has the memory to fit a model of its own."""
-    personal, adapted = (own_scores.device(network, job, kind, fits=fits) for kind in (PERSONAL, ADAPTED))
-
-    def outlined(over: Split) -> Routine:
-        """An outline is of use only if the coordinator may see each device's own."""
-        return Routine() if job.privacy.secure_aggregation else outline.device(network, job.data, over)
-
+def routines(network: Network, job: Job, small: Routine | None = None) -> dict[PlanName, Routine]:
+    """`small` is the training of a board that lacks the memory for the job's own, and so to fit a model too."""
+    personal, adapted = (personal_scores.device(network, job, kind, fits=not small) for kind in (PERSONAL, ADAPTED))
+    training, scoring = small or rounds.device(network, job), _scoring(network)
     if job.privacy.per_device:
         return {
             "survey": private_survey.device(network, job.data),
-            "train": rounds.device(network, job),
-            "validate": private_score.device(scoring(network, "validation"), job.data),
-            "test": scoring(network, "all") + adapted,
+            "train": training,
+            "validate": private_score.device(scoring, job.data),
+            "test": scoring.over("all") + adapted,
         }
     if job.privacy.per_sample:
         return {
             "survey": sample_survey.device(job.data),
-            "train": rounds.device(network, job),
-            "validate": scoring(network, "validation"),  # which is empty
-            "test": scoring(network, "all") + adapted,
+            "train": training,
+            "validate": scoring,  # whose split is empty
+            "test": scoring.over("all") + adapted,
         }
+    # An outline is of use only if the coordinator may see each device's own.
+    outlined = Routine() if job.privacy.secure_aggregation else outline.device(network, job.data)
     return {
-        "survey": survey.device(network, job.data) + outlined("train"),
-        "train": validated(network, job, rounds.device(network, job)),
-        "validate": scoring(network, "validation") + outlined("train") + personal,
-        "test": scoring(network, "all") + outlined("all") + adapted,
-        **probing(network, job),
+        "survey": survey.device(network, job.data) + outlined,
+        "train": _validated(network, job, scoring, training),
+        "validate": scoring + outlined + personal,
+        "test": (scoring + outlined).over("all") + adapted,
+        **_probing(network, job, scoring),
     }
 
 
-def probing(network: Network, job: Job) -> dict[PlanName, Routine]:
+def _probing(network: Network, job: Job, scoring: Routine) -> dict[PlanName, Routine]:
     """In a run with several models: the loss by which a device chooses its cluster, or its prototypes."""
     if job.clusters.count == 1:
         return {"probe": prototypes.device(network)} if job.teaching.share else {}
-    routine = scoring(network, "validation" if job.data.unlabelled else "train")  # which could have under ten labels
-    return {"probe": replace(routine, stages=tuple(changed(stage, most=CHOSEN_BY) for stage in routine.stages))}
+    split: Split = "validation" if job.data.unlabelled else "train"  # which could have under ten labels
+    return {"probe": scoring.over(split).staged(most=CHOSEN_BY)}
 
 
-def validated(network: Network, job: Job, training: Routine) -> Routine:
+def _validated(network: Network, job: Job, scoring: Routine, training: Routine) -> Routine:
     """Scoring the model that a device was sent to train costs no download of its own."""
-    if job.privacy.epsilon:
-        return training
     if not job.privacy.secure_aggregation:
-        return scoring(network, "validation") + training
+        return scoring + training
     summable.require(job, training)
-    return summable.briefly(scoring(network, "validation"), network.task) + summable.measured(training)
+    return summable.briefly(scoring, network.task) + summable.measured(training)
 
 
-def scoring(network: Network, over: Split) -> Routine:
+def _scoring(network: Network) -> Routine:
     def score(tensors: Named) -> dict[str, Tensor]:
         outputs, _ = network(tensors, tensors["batch/x"], train=False)
         return network.task.score(tensors, outputs)
 
-    return summed("score", score, network.task.sums(), over)
+    return summed("score", score, network.task.sums(), "validation")
 
 
 def example_batch(job: Job, model: Named) -> dict[str, Tensor]:
@@ -136,7 +131,7 @@ class JobLearner:
     def metrics(self, totals: Tensors) -> dict[str, float]:
         brief = {name.removeprefix(BRIEF): float(value) for name, value in totals.items() if name.startswith(BRIEF)}
         task = task_of(self.job.data)
-        return brief or own.metrics(task, totals) | own_scores.metrics(task, totals)
+        return brief or own.metrics(task, totals) | personal_scores.metrics(task, totals)
 
     def verdict(self, model: Tensors, totals: Tensors) -> dict[str, float]:
         return private_score.metrics(self.job.data, model, totals)

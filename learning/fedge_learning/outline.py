@@ -10,7 +10,7 @@ from torch import Tensor
 from fedge_core.codings import Exact
 from fedge_core.job import Data
 from fedge_core.learner import OUTLINE
-from fedge_core.plan import MIN_SAMPLES, Split, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES, Stage, Upload
 from fedge_learning.figures import LEVELS, SIZES, columns
 from fedge_learning.front import LIMIT, MEAN, STD
 from fedge_learning.network import Named, Network
@@ -23,7 +23,7 @@ MOMENTS, LOGARITHMS = OUTLINE + "moments", OUTLINE + "logarithms"
 LARGEST = 1e12  # an outline must never be what makes a device's sums too large to add up
 
 
-def device(network: Network, data: Data, over: Split) -> Routine:
+def device(network: Network, data: Data) -> Routine:
     if not (width := len(columns(data))):
         return Routine()
     task, inputs, signal = network.task, data.sample_shape[0], (data.window or 0) > 2
@@ -72,10 +72,10 @@ def device(network: Network, data: Data, over: Split) -> Routine:
     sums = {MOMENTS: torch.zeros(3, width).double(), LOGARITHMS: torch.zeros(2, groups, width + signal).double()}
     results = {LEVELS: torch.zeros(3, width), SIZES: torch.zeros(2, groups, width + signal)}
     return Routine(
-        summed("outline", outline, sums, over).functions | {"conclude": conclude},
+        summed("outline", outline, sums, "train").functions | {"outlined": conclude},
         sums | results | no_bounds(data),
-        (Stage("outline", over), Stage("conclude")),
-        tuple(Upload(name, Exact(), "sum", "aggregate", over) for name in results),
+        (Stage("outline", "train"), Stage("outlined")),
+        tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in results),
     )
 
 

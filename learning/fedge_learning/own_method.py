@@ -116,7 +116,9 @@ class _Guard:
             for stage in routine.stages:
                 if stage.graph not in routine.functions:
                     raise wrong(f'has a stage "{stage.graph}", which is not among a Routine\'s functions')
-            return replace(hooks, **self.hooks_of(hooks), before=self._own(hooks.before), after=self._own(hooks.after))
+            functions = self._each("functions", routine.functions)
+            before, after = (self._own(each, functions) for each in (hooks.before, hooks.after))
+            return replace(hooks, **self.hooks_of(hooks), before=before, after=after)
 
     def server(
         self, call: Callable[..., Proposal], job: Job, settings: Section, tally: Tally, proposal: Proposal
@@ -132,10 +134,10 @@ class _Guard:
                 raise wrong(f'proposes shape {list(value.shape)} for "{name}", which has shape {list(shape)}')
         return replace(proposal, changes=changes, values=values, memory=memory)
 
-    def _own(self, routine: Routine) -> Routine:
+    def _own(self, routine: Routine, guarded: Mapping[str, Any]) -> Routine:
         """With its functions under names that no other method's can have."""
         prefix = f"{self.method.name}."
-        functions = {prefix + name: call for name, call in self._each("functions", routine.functions).items()}
+        functions = {prefix + name: guarded[name] for name in routine.functions}
         stages = (structs.replace(s, graph=prefix + s.graph, then=s.then and prefix + s.then) for s in routine.stages)
         return replace(routine, functions=functions, stages=tuple(stages))
 

@@ -1,8 +1,10 @@
 """What devices do in a phase, as torch functions and the stages that run them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from msgspec import structs
 from torch import Tensor
 
 from fedge_core.codings import Coding, Exact
@@ -12,7 +14,10 @@ from fedge_learning.network import Function
 
 @dataclass(frozen=True)
 class Routine:
-    """A plan before it is compiled. Adding two runs one after the other."""
+    """A plan before it is compiled. Adding two runs one after the other.
+
+    A program has one graph for each name. So plans share a function only as one object, and adding them up checks that.
+    """
 
     functions: dict[str, Function] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # beyond the model's own, with their first values
@@ -21,6 +26,9 @@ class Routine:
     downlink: dict[str, Coding] = field(default_factory=dict)
 
     def __add__(self, later: "Routine") -> "Routine":
+        for name, function in later.functions.items():
+            if self.functions.get(name, function) is not function:
+                raise ValueError(f'two functions are named "{name}"')
         return Routine(
             self.functions | later.functions,
             self.tensors | later.tensors,
@@ -28,6 +36,15 @@ class Routine:
             self.uploads + later.uploads,
             self.downlink | later.downlink,
         )
+
+    def staged(self, **changes: Any) -> "Routine":
+        """With these fields of each stage changed."""
+        return replace(self, stages=tuple(structs.replace(stage, **changes) for stage in self.stages))
+
+    def over(self, split: Split) -> "Routine":
+        """The same functions, folded over another split."""
+        stages = tuple(structs.replace(stage, over=stage.over and split) for stage in self.stages)
+        return replace(self, stages=stages, uploads=tuple(structs.replace(each, over=split) for each in self.uploads))
 
 
 def summed(name: str, function: Function, sums: dict[str, Tensor], over: Split) -> Routine:

@@ -54,7 +54,7 @@ class TorchEngine:
         # The owner's consent goes by the uploads' labels, and here they can be checked.
         if {name: _outline(plan) for name, plan in program.plans.items()} != {n: _outline(r) for n, r in plans.items()}:
             raise FedgeError("the job's plans are not those that this board makes of it; is fedge the same version?")
-        self._functions = {name: function for each in plans.values() for name, function in each.functions.items()}
+        self._functions = sum(plans.values(), Routine()).functions
 
     def run(self, graph: str, tensors: Mapping[str, Any], noise: np.random.Generator) -> dict[str, Any]:
         torch.default_generator.manual_seed(seed := int(noise.integers(2**63)))

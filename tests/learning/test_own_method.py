@@ -125,6 +125,7 @@ MISTAKES = {
     hooks(f"after=Routine(tensors={{'x': {ZERO}}})"): r'declares "x", which must be a tensor under shared/',
     hooks(f"after=Routine(tensors={{'kept/x': {ZERO} + 1}})"): r"starts as zeros",
     hooks("after=Routine(stages=(Stage('step'),))"): r'has a stage "step"',
+    hooks("before=Routine({'f': dict}), after=Routine({'f': list})"): r'two functions are named "f"',
     coordinator("hyper", "{'mu': 'x'}"): r"hyper hook \(mine.py, line 4\) must return a dict of finite numbers",
 }
 

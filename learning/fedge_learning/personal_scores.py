@@ -3,9 +3,6 @@
 Training devices fine-tune, and score on their validation data. Held-out ones adapt without reading a label.
 """
 
-from dataclasses import replace
-
-from msgspec.structs import replace as changed
 from torch import Tensor
 
 from fedge_core.job import Job
@@ -30,15 +27,13 @@ def device(network: Network, job: Job, kind: str, *, fits: bool) -> Routine:
         return {_name(kind, name): value for name, value in network.task.score(tensors, outputs).items()}
 
     sums = {_name(kind, name): value for name, value in network.task.sums().items()}
-    stages = tuple(changed(stage, unlabelled=way.unlabelled) for stage in way.routine.stages)
-    routine = replace(way.routine, stages=stages) if fits else Routine()
-    routine += summed(f"score_{kind}", score, sums, SPLITS[kind])
-    return replace(routine, stages=tuple(changed(stage, first_round=job.training.rounds) for stage in routine.stages))
+    fitting = way.routine.staged(unlabelled=way.unlabelled) if fits else Routine()
+    return (fitting + summed(f"score_{kind}", score, sums, SPLITS[kind])).staged(first_round=job.training.rounds)
 
 
 def metrics(task: Task, totals: Tensors) -> dict[str, float]:
     """Such as `personal_accuracy`."""
-    found = {}
+    found: dict[str, float] = {}
     for kind in SPLITS:
         start = _name(kind, "")
         sums = {LOCAL + name.removeprefix(start): value for name, value in totals.items() if name.startswith(start)}
