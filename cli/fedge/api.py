@@ -23,6 +23,7 @@ from fedge_coordinator.records import Entry, Watcher
 from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_coordinator.status import Status, status
 from fedge_coordinator.store import ONE_AT_A_TIME, Store
+from fedge_core.address import require_one_broker
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job
 from fedge_core.job.continual import Continual
@@ -42,8 +43,7 @@ class Fleet(Showing, Upkeep):
     def enroll(self, name: str, domain: str | None = None, broker: str | None = None, *, expires: str = LIFE) -> str:
         """A one-time token for a device. It `expires` in a time such as "12h" or "90d", or "never"."""
         life = seconds_in(expires)
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             return enrolment.enroll(store, name, domain, broker, life).text()
 
     def enroll_many(
@@ -57,8 +57,7 @@ class Fleet(Showing, Upkeep):
     ) -> dict[str, str]:
         """Tokens by name, for the new devices among these. `renew` adds those that have not joined, or are revoked."""
         life = seconds_in(expires)
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             tokens = enrolment.enroll_many(store, domains, broker, renew=renew, logins=logins, life=life)
         return {token.device: token.text() for token in tokens}
 
@@ -74,8 +73,7 @@ class Fleet(Showing, Upkeep):
         A device that is away has its spans when it is back. `labels` then shows what came of them.
         """
         checked = [(device, labelling.span_of(start, stop, label)) for device, start, stop, label in spans]
-        with Store(self.dir) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir) as store:
             return labelling.label(store, checked, trust_clock, wait)
 
     def labels(self) -> list[Labelled]:
@@ -85,8 +83,7 @@ class Fleet(Showing, Upkeep):
     def submit(self, job: Job | Path | str, *, again: bool = False) -> int:
         """Queue a job and return its run's number. The same job resumes its run, unless `again`."""
         job = _loaded(job)
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             enrolment.refuse_gateway(store)
             if not store.names_around("", 1):
                 log.warning("no device is enrolled in %s yet", self.dir)
@@ -137,12 +134,10 @@ class Fleet(Showing, Upkeep):
         from fedge_coordinator.serve import on_broker
         from fedge_coordinator.service import Service
 
-        if broker and listen:
-            raise FedgeError("--listen is for the embedded broker, so it cannot go with --broker")
+        require_one_broker(broker, listen)
         job = None if job is None else _loaded(job)
         require_vacant(self.dir, ONE_AT_A_TIME)
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             enrolment.refuse_gateway(store)
             with store.claim(), on_broker(store, broker, listen) as server:
                 if ready:

@@ -57,7 +57,7 @@ def _facts(
     yield "precision", precision
     where = f"one thread of the {platform.machine()} machine that exported it; a board will differ"
     yield "latency", f"{1000 * _latency(session, shape):.3g} ms for a batch of {shape[0]}, on {where}"
-    yield "model", f"{span(job.model.name.rpartition(':')[2])}, {state.parameters:,} parameters"
+    yield "model", f"{span(job.model.title)}, {state.parameters:,} parameters"
     yield "training", "; then ".join(map(_stint, state.stints))
     yield "`model_sha256`", f"`{state.model.hex()}`"
     yield "privacy spent", _privacy(state)

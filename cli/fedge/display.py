@@ -8,7 +8,7 @@ from fedge_coordinator.continual.record import ContinualStatus
 from fedge_coordinator.releases.rollout_status import RolloutStatus
 from fedge_coordinator.remarks import remarks
 from fedge_coordinator.status import DeviceStatus, Status
-from fedge_core.errors import listed
+from fedge_core.errors import counted, listed
 
 MOST_ROWS = 50
 
@@ -82,7 +82,7 @@ def _models(status: Status) -> Iterable[str]:
         (
             model.name,
             f"{model.architecture}, {model.parameters:,} parameters",
-            f"{model.devices:,} {'device' if model.devices == 1 else 'devices'}",
+            counted(model.devices, "device"),
             f"validation {scores.headline(model.validation)}" * bool(model.validation),
             f"held out {scores.headline(model.holdout)} on {model.held_out:,}" * bool(model.holdout),
         )
@@ -140,7 +140,7 @@ def _rollout(found: RolloutStatus, attended: bool) -> list[str]:
 
 def _board(device: DeviceStatus) -> str:
     parts = (
-        device.cores and f"{device.cores} {'core' if device.cores == 1 else 'cores'}",
+        device.cores and counted(device.cores, "core"),
         device.accelerator,
         device.memory and f"{device.memory >> 20:,} MiB",
         device.temperature is not None and f"{device.temperature} °C",

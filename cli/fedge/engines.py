@@ -15,7 +15,7 @@ from msgspec import json
 
 from fedge_agent.settings import Settings
 from fedge_agent.spawning import worker_environment
-from fedge_core.errors import FedgeError
+from fedge_core.errors import FedgeError, first_line
 
 PATIENCE = 300  # seconds; TensorRT builds an engine first
 
@@ -83,5 +83,5 @@ if __name__ == "__main__":
     try:
         print({"onnx": _try_onnx, "torch": _try_torch}[sys.argv[1]](sys.argv[2]))
     except Exception as error:  # the libraries' errors have no closer base class
-        print(str(error).strip().partition("\n")[0] or type(error).__name__)
+        print(first_line(error))
         sys.exit(1)

@@ -6,7 +6,7 @@ from fedge_coordinator import enrolment
 from fedge_coordinator.releases import fitness
 from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
-from fedge_core.disk import write_atomically
+from fedge_core.disk import require_place, write_atomically
 from fedge_core.errors import FedgeError, listed
 
 
@@ -24,8 +24,7 @@ def write(
     """Nothing is written until all have been made."""
     if int8 and float16:
         raise FedgeError("give --int8 or --float16, and not both")
-    if output.is_dir() or not output.parent.is_dir():
-        raise FedgeError(f"cannot write {output}: name a file in a folder that exists")
+    require_place(output)
     with Store(folder) as store:
         enrolment.refuse_gateway(store)
         whole, stored = fitness.exportable(store, run, int8=int8, model=model)

@@ -16,7 +16,7 @@ from fedge_agent.settings import changed
 from fedge_agent.state import Identity, StateFolder
 from fedge_coordinator.dashboard.access import PLACE_VARIABLE, parse_place
 from fedge_coordinator.store import Store
-from fedge_core.address import PASSWORD_VARIABLE, TLS_FILES, Address, parse_listen
+from fedge_core.address import PASSWORD_VARIABLE, TLS_FILES, Address, parse_listen, require_one_broker
 from fedge_core.disk import write_atomically
 from fedge_core.errors import BrokerError, FedgeError
 from fedge_core.tokens import Token
@@ -108,8 +108,7 @@ def install_coordinator(
 
 
 def _check_place(broker: str | None, listen: str | None) -> None:
-    if broker and listen:
-        raise FedgeError("--listen is for the embedded broker, so it cannot go with --broker")
+    require_one_broker(broker, listen)
     if broker:
         Address.parse(broker)
     if listen:

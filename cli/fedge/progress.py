@@ -99,7 +99,7 @@ def _figures(entry: Entry) -> dict[str, object]:
 def _settings(state: RunState) -> str:
     job, training = state.job, state.job.training
     parts = state.models.values() if job.models else [state]
-    models = ", ".join(f"{one.job.model.name.rpartition(':')[2]} ({one.parameters:,} parameters)" for one in parts)
+    models = ", ".join(f"{one.job.model.title} ({one.parameters:,} parameters)" for one in parts)
     models += f" in {job.clusters.count} clusters" * (job.clusters.count > 1)
     return (
         f'run {state.number}, "{job.name}": {models}, '

@@ -8,7 +8,7 @@ from fedge import display, scores
 from fedge_coordinator.comparison import sheet
 from fedge_coordinator.comparison.records import ALONE, BASELINES, Comparison, Row, Standing, describe, error
 from fedge_core import tasks
-from fedge_core.errors import listed, printable
+from fedge_core.errors import counted, listed, printable
 
 MOST_DOMAINS, MOST_CLASSES, MOST_MISTAKES, MOST_COLUMNS = 30, 12, 8, 8
 
@@ -35,7 +35,7 @@ def trial(row: Row) -> str:
 def heading(found: Comparison) -> str:
     domains = sum(map(len, found.folds.values()))
     counts = (domains, "unseen domain"), (len(found.folds), "fold"), (len(found.seeds), "seed")
-    words = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+    words = ", ".join(counted(*each) for each in counts)
     return f'"{found.job}", {"simulated" if found.simulated else "on the fleet"}: {words}'
 
 

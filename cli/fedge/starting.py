@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Literal
 from fedge import display
 from fedge.api import Fleet
 from fedge_coordinator.asking import WAIT, descriptions
-from fedge_coordinator.enrolment import require_kind
-from fedge_coordinator.store import Store
+from fedge_coordinator.enrolment import real_fleet
 from fedge_core.description import Description
-from fedge_core.disk import write_atomically
+from fedge_core.disk import require_place, write_atomically
 from fedge_core.errors import DataError, FedgeError, listed, printable
 from fedge_core.tasks import TaskName
 
@@ -53,8 +52,7 @@ def init(
 
 
 def check_output(output: Path, force: bool) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise FedgeError(f"cannot write {output}: name a file in a folder that exists")
+    require_place(output)
     if (output.exists() or output.is_symlink()) and not force:
         raise FedgeError(f"{output} exists; name another file, or replace it with --force")
 
@@ -67,8 +65,7 @@ def save(advice: "Advice", output: Path, force: bool) -> None:
 def _from_devices(fleet: Fleet, wishes: "Wishes", wait: float) -> "Advice":
     from fedge_learning.advice import advise, values_needed
 
-    with Store(fleet.dir) as store:
-        require_kind(store, simulated=False)
+    with real_fleet(fleet.dir) as store:
         found, problems = descriptions(store, wait)
         if shown := values_needed(found, wishes):
             found, problems = descriptions(store, wait, shown)

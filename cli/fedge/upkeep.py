@@ -33,8 +33,7 @@ class Upkeep:
         from fedge_coordinator.brokers.mosquitto_files import CONFIG
         from fedge_coordinator.brokers.mosquitto_setup import set_up
 
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             broker = set_up(store, [hosts] if isinstance(hosts, str) else hosts, port, bind, at, cert, key, ca)
         return Path(broker.at or (self.dir / mosquitto.FOLDER).resolve(), CONFIG)
 
@@ -42,15 +41,13 @@ class Upkeep:
         """The topics, rights and rates to ask for. Of `broker` only the prefix matters."""
         from fedge_coordinator.brokers.access import needs
 
-        with Store(self.dir, create=True) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir, create=True) as store:
             prefix = Address.parse(broker or store.get("broker") or enrolment.DEFAULT_LISTEN).prefix
             return needs(store, prefix, devices)
 
     def replace(self, name: str, broker: str | None = None, *, expires: str = LIFE) -> str:
         """A token for another board to take a device's place. The old board is shut out."""
-        with Store(self.dir) as store:
-            enrolment.require_kind(store, simulated=False)
+        with enrolment.real_fleet(self.dir) as store:
             return enrolment.replace_board(store, name, broker, seconds_in(expires)).text()
 
     def backup(self, output: Path | str, *, force: bool = False) -> "Backup":

@@ -19,7 +19,7 @@ from msgspec import DecodeError, Struct, json
 from fedge_coordinator.brokers import mosquitto
 from fedge_coordinator.database import FILE, disk_full
 from fedge_coordinator.store import Store
-from fedge_core.disk import PARTIAL, replacing
+from fedge_core.disk import PARTIAL, replacing, require_place
 from fedge_core.errors import FedgeError, printable
 from fedge_core.packing import zstd
 from fedge_core.room import lacks_room
@@ -50,8 +50,7 @@ class Backup(_Versioned, frozen=True):
 
 def back_up(store: Store, output: Path, force: bool) -> Backup:
     folder = store.folder
-    if output.is_dir() or not output.parent.is_dir():
-        raise FedgeError(f"cannot write {output}: name a file in a folder that exists")
+    require_place(output)
     if output.parent.resolve().is_relative_to(folder.resolve()):
         raise FedgeError(f"a backup inside {folder} would be lost with it; give -o a file elsewhere")
     if output.exists() and not force:

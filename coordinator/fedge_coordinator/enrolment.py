@@ -3,13 +3,13 @@
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace as changed
 from pathlib import Path
 from time import monotonic, sleep
 
 from msgspec.structs import replace
-from nacl.signing import SigningKey
 
 from fedge_coordinator import expiry
 from fedge_coordinator.brokers.mosquitto import Logins, update_logins
@@ -96,7 +96,7 @@ def _issue(
     if store.get("gateway") and any(domain != name for name, domain in domains.items()):
         raise FedgeError(SHARED_DOMAIN)
     address, logins = _with_ca(Address.parse(broker or store.get("broker") or DEFAULT_LISTEN)), Logins(store)
-    coordinator, common, tokens = bytes(SigningKey(store.get("key")).verify_key), address.url(), []
+    coordinator, common, tokens = store.public_key(), address.url(), []
     for name, domain in domains.items():
         device = Device(name, domain, ticket(secret := secrets.token_bytes(16)), expires=expiry.ends(life))
         login = given and given.get(name)
@@ -140,6 +140,13 @@ def device_named(store: Store, name: str) -> Device:
 def refuse_gateway(store: Store) -> None:
     if store.get("gateway"):
         raise FedgeError(f"{store.folder} is a gateway's folder; give --dir the folder of the fleet's coordinator")
+
+
+@contextmanager
+def real_fleet(folder: Path, *, create: bool = False) -> Iterator[Store]:
+    with Store(folder, create=create) as store:
+        require_kind(store, simulated=False)
+        yield store
 
 
 def require_kind(store: Store, *, simulated: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from fedge_coordinator.status import DeviceStatus, ServingStatus
+from fedge_core.errors import counted
 
 SENSOR_FAULTS = "gaps", "corrupt", "lost", "reconnects", "restarts", "unstored", "evicted_labelled"
 
@@ -25,7 +26,7 @@ def _remarks(device: DeviceStatus) -> Iterator[str]:
     if device.variant:
         yield f"cut down to fit: {device.variant}"
     if behind := device.counts.get("devices"):
-        yield f"a gateway, with {behind:,} {'device' if behind == 1 else 'devices'} at hand"
+        yield f"a gateway, with {counted(behind, 'device')} at hand"
     elif device.counts:
         yield _sensor(device.counts)
     if device.fitted:

@@ -9,7 +9,6 @@ from threading import Event
 from time import monotonic
 from urllib.parse import unquote
 
-from nacl.signing import SigningKey
 from threadpoolctl import threadpool_limits
 
 from fedge_coordinator.brokers.mosquitto import Logins
@@ -33,7 +32,7 @@ EVERY_INTERFACE = ("0.0.0.0", "::")
 
 class Server:
     def __init__(self, store: Store, address: Address) -> None:
-        self._fleet = bytes(SigningKey(store.get("key")).verify_key)
+        self._fleet = store.public_key()
         self._inbox = Inbox()
         self.pulse = Pulse(store.folder)
         self.link = Link(address, "coordinator", topic(self._fleet, "up", None), self._inbox.put)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from msgspec import msgpack
 from msgspec.structs import astuple, replace
+from nacl.signing import SigningKey
 
 from fedge_coordinator.database import FILE, connect, disk_full, keep_private
 from fedge_coordinator.records import Device, Entry, Member, Posted, RunState
@@ -110,6 +111,10 @@ class Store:
 
     def set(self, name: str, value: int | str | bytes) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def public_key(self) -> bytes:
+        """The fleet's, which its tokens carry and its topics are named after."""
+        return bytes(SigningKey(self.get("key")).verify_key)
 
     def devices(self, name: str | None = None) -> dict[str, Device]:
         """All of them, or the one of that name."""

@@ -85,6 +85,11 @@ class Address:
         return replace(self.shareable(), user=self.user).url()
 
 
+def require_one_broker(broker: str | None, listen: str | None) -> None:
+    if broker and listen:
+        raise BrokerError("--listen is for the embedded broker, so it cannot go with --broker")
+
+
 def parse_listen(text: str) -> tuple[str, int]:
     """The host and port of `--listen HOST:PORT`. Port 0 asks for any free one."""
     try:

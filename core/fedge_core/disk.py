@@ -13,7 +13,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
+from fedge_core.errors import FedgeError
+
 PARTIAL = ".partial-"  # starts the name of what is still being written
+
+
+def require_place(output: Path) -> None:
+    """Before the work of making a file that the user has named."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise FedgeError(f"cannot write {output}: name a file in a folder that exists")
 
 
 def write_atomically(path: Path | str, data: bytes, *, durable: bool = True, private: bool = True) -> None:

@@ -70,6 +70,15 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, which may go on for pages, or have no text at all."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def printable(text: str) -> str:
     """A device's words end up on the operator's terminal, where control characters would be obeyed."""
     return text if text.isprintable() else "".join(letter if letter.isprintable() else " " for letter in text)

@@ -7,6 +7,7 @@ from math import inf
 from fedge_agent.hardware import Battery, Hardware
 from fedge_agent.settings import Settings
 from fedge_agent.traffic import Traffic
+from fedge_core.errors import counted
 from fedge_core.messages import Condition
 from fedge_core.room import FULL, Shortage
 
@@ -65,7 +66,7 @@ class Limits:
 
     def summary(self) -> str:
         settings = self.settings
-        parts = [f"{self.threads} thread{'s' * (self.threads > 1)}", f"{self.memory >> 20} MiB"]
+        parts = [counted(self.threads, "thread"), f"{self.memory >> 20} MiB"]
         if settings.hours:
             parts.append(f"hours {settings.hours}")
         if settings.daily_bytes:

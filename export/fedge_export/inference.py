@@ -10,7 +10,7 @@ import torch
 from onnx import ModelProto, helper
 from torch import Tensor, nn
 
-from fedge_core.errors import CompileError
+from fedge_core.errors import CompileError, first_line
 from fedge_core.runtime import open_session
 from fedge_core.tensors import Array
 from fedge_export.sketch import IR_VERSION, with_batch
@@ -76,7 +76,7 @@ def for_one_batch(content: bytes, examples: Array, allowances: Sequence[float], 
 
 def runner(content: bytes) -> Callable[[Array], Outputs]:
     def refusal(error: Exception) -> CompileError:
-        return CompileError(f"ONNX Runtime cannot run the exported model: {str(error).splitlines()[0]}")
+        return CompileError(f"ONNX Runtime cannot run the exported model: {first_line(error)}")
 
     def run(x: Array) -> Outputs:
         try:
@@ -95,7 +95,7 @@ def _checked(model: ModelProto) -> bytes:
     try:
         onnx.checker.check_model(content := model.SerializeToString(), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise CompileError(f"ONNX's checker refuses the exported model: {str(error).splitlines()[0]}") from None
+        raise CompileError(f"ONNX's checker refuses the exported model: {first_line(error)}") from None
     return bytes(content)
 
 

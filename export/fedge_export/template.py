@@ -16,7 +16,7 @@ import torch
 from onnx import ModelProto, NodeProto
 from torch import Tensor, nn
 
-from fedge_core.errors import CompileError
+from fedge_core.errors import CompileError, first_line
 from fedge_export.sketch import OPSET, UNPACKS, Sketch, attribute_of, downstream, reads, shapes_of
 
 X = "x"
@@ -62,7 +62,7 @@ def exported_graph(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = (str(error.__cause__ or error).strip() or repr(error.__cause__)).splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         raise CompileError(f"torch cannot export this model to ONNX: {cause}") from error
     assert program
     graph = program.model.graph

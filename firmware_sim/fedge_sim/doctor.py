@@ -25,7 +25,7 @@ from fedge_agent.state import TRAFFIC, Identity, StateFolder
 from fedge_agent.supervisor import Supervisor
 from fedge_agent.traffic import Traffic
 from fedge_agent.work import Outcome, Work, WorkerSettings
-from fedge_core.errors import FedgeError
+from fedge_core.errors import FedgeError, counted
 from fedge_core.tokens import Token
 from fedge_sim import reach, references
 from fedge_sim.boards import BoardProfile
@@ -98,7 +98,7 @@ def examine(
 
 def _board(hardware: Hardware, limits: Limits) -> Iterator[Finding]:
     cores, free = hardware.cores(), hardware.free_memory()
-    yield Finding("ok", "board", f"{hardware.name()}, {cores} core{'s' * (cores > 1)}, {hardware.memory() >> 20} MiB")
+    yield Finding("ok", "board", f"{hardware.name()}, {counted(cores, 'core')}, {hardware.memory() >> 20} MiB")
     if free is not None and free < LEAST_MEMORY:
         yield Finding("fault", "memory", f"only {free >> 20} MiB are free; stop other programs, or the desktop")
     elif free is not None and free < 0.9 * limits.memory:

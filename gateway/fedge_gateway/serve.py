@@ -13,7 +13,7 @@ from fedge_coordinator import enrolment
 from fedge_coordinator.enduring import endure
 from fedge_coordinator.serve import on_broker
 from fedge_coordinator.store import Store
-from fedge_core.address import Address
+from fedge_core.address import Address, require_one_broker
 from fedge_core.backlog import Backlog
 from fedge_core.envelope import ticket
 from fedge_core.errors import FedgeError
@@ -32,8 +32,7 @@ def run_gateway(
 ) -> None:
     """Serve the site until `stop` is set. What is given is remembered in `folder`, and what is None is read there."""
     joining = Token.parse(token) if token else None
-    if broker and listen:
-        raise FedgeError("--listen is for the embedded broker, so it cannot go with --broker")
+    require_one_broker(broker, listen)
     require_vacant(folder, "each needs a folder of its own")
     joined = (folder / UPSTREAM).is_dir() and StateFolder(folder / UPSTREAM).identity()
     if not joining and not joined:

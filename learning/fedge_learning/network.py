@@ -30,7 +30,7 @@ class Network:
         self.front, self.task = front_of(job), own.changed(task_of(job.data), job, source)
         self.paired = job.data.unlabelled  # a step's labelled batch may be masked out
         self.statistics: list[str] = []
-        name = job.model.settled(job.data).name.rpartition(":")[2]
+        name = job.model.settled(job.data).title
         with seeded(job.seed) as self.draws:
             self.module = _built(job, source)
             probe = torch.randn(min(job.training.batch_size, 4), *self.front.shape)

@@ -10,7 +10,7 @@ from msgspec import json
 from fedge import display
 from fedge.api import Fleet
 from fedge.commands import BROKER, EXPIRES, FLEET, JSON, PATH, app, print_lines
-from fedge_core.errors import FedgeError
+from fedge_core.errors import FedgeError, counted
 
 if TYPE_CHECKING:
     from fedge_coordinator.backup import Backup
@@ -113,5 +113,4 @@ def restore(file: Path, folder: str | None, force: bool, check: bool) -> None:
 
 
 def _described(made: "Backup") -> str:
-    counts = (f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in ((made.devices, "device"), (made.runs, "run")))
-    return f"{' and '.join(counts)}, as of {made.made:%Y-%m-%d %H:%M} UTC"
+    return f"{counted(made.devices, 'device')} and {counted(made.runs, 'run')}, as of {made.made:%Y-%m-%d %H:%M} UTC"

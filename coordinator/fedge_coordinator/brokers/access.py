@@ -3,7 +3,6 @@
 from typing import Literal
 
 from msgspec import Struct
-from nacl.signing import SigningKey
 
 from fedge_coordinator.machine import BURST, HELLOS, PAUSE, heartbeat_for
 from fedge_coordinator.spool import IN_FLIGHT
@@ -39,7 +38,7 @@ class Needs(Struct, frozen=True):
 
 def rights(store: Store, prefix: str, device: str) -> list[Right]:
     """`device` stands for a device's own level of a topic."""
-    fleet = bytes(SigningKey(store.get("key")).verify_key)
+    fleet = store.public_key()
     up, down = (f"{prefix}/{topic(fleet, direction, '')}" for direction in ("up", "down"))
     return [
         Right("coordinator", "subscribe", up + "+", "devices' messages"),

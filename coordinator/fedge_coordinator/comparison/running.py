@@ -28,7 +28,7 @@ from fedge_coordinator.comparison.records import (
     Trial,
 )
 from fedge_core.disk import try_lock, write_atomically
-from fedge_core.errors import FedgeError, JobError, listed, nearest
+from fedge_core.errors import FedgeError, JobError, counted, listed, nearest
 from fedge_core.job import Job
 from fedge_core.tasks import TASKS
 from fedge_learning.tasks import own as own_task
@@ -120,7 +120,7 @@ class _Schedule:
 
     def run(self, ground: Ground, follower: Follower, save: Callable[[list[Row]], None]) -> None:
         total, out = sum(contest.size for contest in self._contests), dict[Future[Result], tuple[Trial, float]]()
-        log.info("%d trial%s%s", total, "s" * (total > 1), f", {sum(self._done)} done before" * bool(self._results))
+        log.info("%s%s", counted(total, "trial"), f", {sum(self._done)} done before" * bool(self._results))
         ground.check(_unlike(self._ready.values()))
         follower(Progress(sum(self._done), total, None, None))
         spent = worked = save_at = 0.0

@@ -119,7 +119,7 @@ def _run(state: RunState, course: Course) -> RunView:
             pooled[true, answer] += count
     training, measures = job.training, measures_of(state)
     settings = [
-        *(() if state.models else (job.model.name.rpartition(":")[2], f"{state.parameters:,} parameters")),
+        *(() if state.models else (job.model.title, f"{state.parameters:,} parameters")),
         f"{training.method or 'default'} method",
         f"{training.devices_per_round or 'all'} devices a round",
         f"{training.schedule} schedule",

@@ -67,5 +67,5 @@ def surveyed(state: RunState, tally: Tally) -> Tally:
 def _cohort(state: RunState, fleet: int) -> int:
     """The updates that a round counts."""
     training = state.job.training
-    asked = min(training.devices_per_round or fleet, fleet)
-    return min(training.buffer or ceil(asked / 2), asked) if training.schedule == "async" else asked
+    asked = training.cohort_among(fleet)
+    return training.buffer_for(asked) if training.schedule == "async" else asked

@@ -61,7 +61,7 @@ def review(state: RunState) -> None:
     if not (budget := state.budget):
         return
     if (fleet := schedule.trainers(state)) and not budget.round:
-        budget.cohort = _planned(state)
+        budget.cohort = state.job.training.cohort_among(len(fleet))
         turns = ceil(state.job.training.rounds * budget.cohort / len(fleet))
         budget.round = (budget.total - budget.survey - budget.score) / turns
     here = [name for name in fleet if not state.members[name].away]
@@ -148,11 +148,6 @@ def _fits(budget: Budget, cost: float) -> bool:
     return cost <= budget.total * ROUNDING
 
 
-def _planned(state: RunState) -> int:
-    fleet = len(schedule.trainers(state))
-    return min(state.job.training.devices_per_round or fleet, fleet)
-
-
 def _pass(state: RunState, budget: Budget, channels: int, voters: int) -> float:
     least, most = (share * budget.total for share in PASS)
     cost = min(max(channels * (SHARP / voters) ** 2, least), most)
@@ -169,7 +164,7 @@ def _score(state: RunState, budget: Budget) -> float:
 
 def _warn_if_few(state: RunState, budget: Budget) -> None:
     """By a rule of thumb: over all the rounds, the noise's norm should be under twice that of the updates."""
-    fleet, cohort = len(schedule.trainers(state)), _planned(state)
+    cohort = state.job.training.cohort_among(fleet := len(schedule.trainers(state)))
     needed = max(FEWEST, sqrt(state.parameters) / 2) / sqrt(budget.total)
     if sqrt(fleet * cohort) < needed and state.job.training.rounds and not budget.ticket:
         _note(

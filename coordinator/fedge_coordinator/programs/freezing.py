@@ -10,13 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from msgspec import DecodeError, Struct, json, msgpack
+from msgspec import Struct, json, msgpack
 from msgspec.structs import replace
 
 from fedge_core import tensors
 from fedge_core.backbone import PART, cut_up
-from fedge_core.disk import write_atomically
-from fedge_core.errors import CompileError, JobError
+from fedge_core.disk import read_checked, write_checked
+from fedge_core.errors import CompileError, JobError, first_line
 from fedge_core.job import Job
 from fedge_core.job.model import DETECTOR
 from fedge_core.messages import MAX_PARTS
@@ -85,15 +85,14 @@ def _cached(files: Files, job: Job, cache: Path) -> Cut:
     versions = [*map(version, ("torch", "transformers", "onnxscript"))]
     key = json.encode([files.digest(), job.data.shape, job.model.unfreeze, versions, code])
     path = cache / f"{sha256(key).hexdigest()[:32]}.backbone"
-    with suppress(OSError, DecodeError):
-        digest, content = msgpack.decode(path.read_bytes(), type=tuple[bytes, bytes])
-        if sha256(content).digest() == digest:
+    with suppress(OSError):
+        if content := read_checked(path):
             return msgpack.decode(content, type=Cut)
     log.info("quantizing %s", files.name)
-    content = msgpack.encode(cut := _cut(files, job))
+    cut = _cut(files, job)
     with suppress(OSError):  # the cache only saves time
         cache.mkdir(0o700, parents=True, exist_ok=True)
-        write_atomically(path, msgpack.encode((sha256(content).digest(), content)), durable=False)
+        write_checked(path, msgpack.encode(cut), durable=False)
     return cut
 
 
@@ -112,8 +111,7 @@ def _cut(files: Files, job: Job) -> Cut:
         if not (features := module(examples)).numel() or not features.isfinite().all():
             raise ValueError("it gives no features")
     except (RuntimeError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise files.error(f"cannot take images of data.shape {list(job.data.shape)}: {cause}") from None
+        raise files.error(f"cannot take images of data.shape {list(job.data.shape)}: {first_line(error)}") from None
     try:
         graph, weights = frozen.frozen_graph(module, examples)
     except CompileError as error:

@@ -16,7 +16,7 @@ from fedge_coordinator.calibration import PROGRAM, TEMPLATE, Finding
 from fedge_coordinator.records import Calibration, Candidate, RunState
 from fedge_coordinator.releases.fitness import cost
 from fedge_core.codings import Exact
-from fedge_core.errors import CompileError, FedgeError
+from fedge_core.errors import CompileError, FedgeError, first_line
 from fedge_core.job import Job
 from fedge_core.plan import (
     GLOBAL,
@@ -93,7 +93,7 @@ def _noting_trouble(calibration: Calibration) -> Iterator[None]:
         yield
     except Exception as error:  # torch's exporter, and a user's model under it, may raise anything
         log.debug("no calibration", exc_info=True)
-        calibration.problem = str(error).strip().partition("\n")[0] or type(error).__name__
+        calibration.problem = first_line(error)
         calibration.layers = ()
         log.warning("this model can be trained, but not exported in int8: %s", calibration.problem)
 

@@ -6,7 +6,7 @@ from fedge_coordinator.continual.record import meant
 from fedge_coordinator.records import Candidate, RunState
 from fedge_coordinator.several.parts import parts_of
 from fedge_coordinator.store import Store
-from fedge_core.errors import FedgeError, listed
+from fedge_core.errors import FedgeError, counted, listed
 from fedge_core.job import Job
 from fedge_core.tasks import METRICS, TASKS, Metric
 
@@ -33,7 +33,7 @@ def figures(candidate: Candidate, job: Job) -> str:
 def ground(state: RunState) -> str:
     """What the last candidate was scored on."""
     last, which = state.calibration.candidates[-1], "validation " * (state.calibration.over == "validation")
-    return f"{last.samples:,} {which}samples of {last.devices:,} training device{'s' * (last.devices != 1)}"
+    return f"{last.samples:,} {which}samples of {counted(last.devices, 'training device')}"
 
 
 def described(state: RunState, candidate: Candidate) -> str:

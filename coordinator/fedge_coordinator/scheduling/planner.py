@@ -42,7 +42,10 @@ class Planner:
         free, size = [name for name in free if self._affords(name)], self._size(len(free))
         wanted, spare = size, 0
         if self._schedule == "async":
-            wanted, spare = max(0, size - len(self._assignments.live)), max(0, self._buffer(size) - 1)
+            wanted, spare = (
+                max(0, size - len(self._assignments.live)),
+                max(0, self._state.job.training.buffer_for(size) - 1),
+            )
         chosen = select(self._state, free, wanted + spare, self._seconds) if wanted + spare else []
         return sorted(chosen[:wanted]), chosen[wanted:]
 
@@ -52,7 +55,7 @@ class Planner:
         if self._schedule == "sync":
             return Agenda(Timetable(training.deadline), {name: self._within_means(name, Slot()) for name in cohort})
         if self._schedule == "async":
-            timetable = Timetable(training.deadline, self._buffer(size))
+            timetable = Timetable(training.deadline, training.buffer_for(size))
             return Agenda(timetable, {name: self.full_slot(name) for name in cohort})
 
         forecasts = {name: forecast for name in cohort if (forecast := self._forecast(name))}
@@ -88,11 +91,7 @@ class Planner:
         return self._within_means(name, Slot(seconds=self._seconds(name)))
 
     def _size(self, free: int) -> int:
-        there = free + len(self._assignments.live)
-        return min(self._state.job.training.devices_per_round or there, there)
-
-    def _buffer(self, size: int) -> int:
-        return min(self._state.job.training.buffer or ceil(size / 2), size)
+        return self._state.job.training.cohort_among(free + len(self._assignments.live))
 
     def _for_the_slowest(self, forecasts: Mapping[str, Forecast], now: float) -> float:
         """The shortest round with which no update will be too late, or come after the last."""

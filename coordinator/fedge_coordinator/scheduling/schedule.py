@@ -63,7 +63,7 @@ def obstacle(
         # Rounds with a few devices are quick, and would use the run up on their data while the rest are cut off.
         able = trainers(state)
         present = sum(not state.members[name].away and name not in overdue for name in able)
-        if 2 * present < min(training.devices_per_round or len(able), len(able)):
+        if 2 * present < training.cohort_among(len(able)):
             return (
                 f"waiting until the deadline for devices to come back: {present} of {len(able)} are here",
                 training.deadline,

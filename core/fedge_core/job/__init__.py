@@ -54,6 +54,14 @@ class Training(Section, frozen=True, kw_only=True):
         """Training devices that must be online for a run to start."""
         return self.min_devices or self.devices_per_round or 1
 
+    def cohort_among(self, devices: int) -> int:
+        """How many of so many devices a round asks."""
+        return min(self.devices_per_round or devices, devices)
+
+    def buffer_for(self, cohort: int) -> int:
+        """The updates that close a round under `async`."""
+        return min(self.buffer or -(-cohort // 2), cohort)
+
 
 class Evaluation(Section, frozen=True, kw_only=True):
     holdout: tuple[Text, ...] = ()

@@ -60,3 +60,8 @@ class Model(Section, frozen=True, kw_only=True):
     def file(self) -> str:
         """The file of a `file.py:Class` name; empty for a built-in model."""
         return self.name.rpartition(":")[0]
+
+    @property
+    def title(self) -> str:
+        """Its name without the file."""
+        return self.name.rpartition(":")[2]

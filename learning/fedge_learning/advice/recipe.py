@@ -2,6 +2,7 @@
 
 from math import ceil, log1p, log2, prod
 
+from fedge_core.errors import counted
 from fedge_learning.advice.pool import Pool
 from fedge_learning.advice.samples import Layout
 from fedge_learning.advice.sheet import Sheet
@@ -51,7 +52,7 @@ def write(sheet: Sheet, pool: Pool, target: Target, layout: Layout) -> None:
         sheet.set("training", "batch_size", batch, "a device has many samples")
     if small:
         sheet.set("training", "weight_decay", 0.01, "against learning so few rows by heart")
-    who = f"{cohort} of {devices} devices" if cohort else f"{devices} device{'s' * (devices > 1)}"
+    who = f"{cohort} of {devices} devices" if cohort else counted(devices, "device")
     sheet.found["training"] = f"{model}; {rounds} rounds of {who}; about {float(f'{samples:.2g}'):,.0f} samples"
 
 

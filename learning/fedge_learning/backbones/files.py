@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from fedge_core.errors import JobError, listed
+from fedge_core.errors import JobError, first_line, listed
 from fedge_core.job.model import Model
 
 CONFIG, PREPROCESSING, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
@@ -99,7 +99,7 @@ def _fetched(name: str) -> Files:
                 if isinstance(error, LocalEntryNotFoundError):  # the hub has not said that there is none
                     raise
     except (HfHubHTTPError, EntryNotFoundError, OSError, ValueError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         raise JobError(
             f"model.backbone: there is no folder {name}, and Hugging Face does not give such a model ({cause}); "
             "check the name and the connection, and for a gated model set HF_TOKEN"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedge_core.errors import FedgeError, listed
+from fedge_core.errors import FedgeError, first_line, listed
 from fedge_learning.backbones.files import CONFIG, PREPROCESSING, WEIGHTS, Files, require_libraries
 
 # Keys of a configuration that are about a head, or that could have code fetched.
@@ -109,7 +109,7 @@ def _blamed_on(files: Files) -> Iterator[None]:
     except SafetensorError as error:
         raise files.error(f"has a damaged {WEIGHTS} ({error}); a Git clone needs `git lfs pull`") from None
     except Exception as error:
-        raise files.error(f"cannot be loaded: {str(error).strip().splitlines()[0]}") from None
+        raise files.error(f"cannot be loaded: {first_line(error)}") from None
     finally:
         logging.set_verbosity(level)
         if bars:

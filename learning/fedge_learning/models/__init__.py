@@ -34,7 +34,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
 def build(job: Job, source: Source | None) -> nn.Module:
     name = job.model.settled(job.data).name
     if source:
-        names, name = vars(source.run()), name.rpartition(":")[2]
+        names, name = vars(source.run()), job.model.title
         makers = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
         if not callable(make := names.get(name)):
             raise JobError(f'model.name: {source.path.name} does not define "{name}"; {nearest(name, makers)}')
