@@ -22,7 +22,6 @@ class FitPlan(Struct, frozen=True, kw_only=True):
     checked: bool  # whether its result is served only if it is no worse on the board's validation data
     doubts: tuple[str, ...]
     again: float  # the share of its samples that must be new for another fit; at 0, one that is served stands
-    hyper: dict[str, float]
 
 
 class Kit(Struct, frozen=True, kw_only=True):

@@ -143,7 +143,7 @@ def _run(kit: Kit, plan: FitPlan, model: bytes, data: Dataset, bench: Bench, car
     found = tensors.load(carried) if carried else {}
     given |= {name: found[name] for name, spec in own.items() if name in found and found[name].shape == spec.shape}
     allowance, none = Allowance(milliseconds=round(1000 * TRAINING * bench.timeout)), bytes(32)
-    task = Task(0, None, 0, kit.series, 0, "train", program.job.seed, plan.hyper, 0, none, None, none, allowance)
+    task = Task(0, None, 0, kit.series, 0, "train", program.job.seed, {}, 0, none, None, none, allowance)
     stages = Stages(_Engine(kit, model, bench.threads), Work("", task, b"", [], None), program, given, RealStopwatch())
     stages.run(Plan(plan.stages, ()), data, None)
     return {name: stages.fetch(name) for name in (*given, *own, *program.tensors(DOUBT))}

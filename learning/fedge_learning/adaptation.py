@@ -33,10 +33,8 @@ STEPS, PACE = 40, 0.25  # and the learning rate, as a share of fine-tuning's
 SURE, PSEUDO = 0.8, 0.3  # the probability from which an answer is a pseudo-label, and their weight in the loss
 SHARPER = 2.0  # times the logits, in that loss
 RAREST = 0.25  # of an even share of the answers, that each class must have
-AGREEMENT, SHIFT = (
-    0.95,
-    0.15,
-)  # the share of sure answers that a change must leave, and of all by which the mix may move
+AGREEMENT = 0.95  # the share of sure answers that a change must leave
+SHIFT = 0.15  # the share of all answers by which it may move the mix of classes
 # A board's input statistics also differ by its mix of classes. So they are used only if they are this far from the
 # fleet's, in deviations and their logarithms, and then fewer of the global model's sure answers need stand.
 GROSS, GROSS_AGREEMENT = 0.7, 0.8
@@ -116,7 +114,7 @@ def _agrees(tensors: Named, share: float) -> Tensor:
 
 def _is_mild(tensors: Named) -> Tensor:
     before, after = tensors[VOTES]
-    return _agrees(tensors, AGREEMENT) & ((after - before).abs().sum() / 2 <= SHIFT * before.sum())
+    return _agrees(tensors, AGREEMENT) & torch.le((after - before).abs().sum() / 2, SHIFT * before.sum())
 
 
 def _normalizing(network: Network, job: Job) -> _Normalizing:

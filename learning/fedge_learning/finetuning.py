@@ -34,6 +34,7 @@ def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
     if not names and not local:
         raise JobError("personal.finetune finds no parameter to train; see personal.layers")
     statistics = [name for name in network.statistics if name in local]
+    task, classes = network.task, len(job.data.classes)
     smoothing = job.methods.get("smoothing", {}).get("share", 0.0)  # as in the run, or the logits would change size
     offsets = {OWN + name: torch.zeros_like(model[name]) for name in names if name in local}
 
@@ -41,25 +42,28 @@ def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
         return {name: tensors[name] + tensors[OWN + name] for name in names if name in local}
 
     def counts(tensors: Named) -> dict[str, Tensor]:
-        return {COUNTS: tensors["batch/mask"] @ network.task.targets(tensors)}
+        return {COUNTS: tensors["batch/mask"] @ task.targets(tensors)}
 
     def loss(tensors: Named) -> Tensor:
         """Running statistics stay as they are, since a board's batches may lack classes."""
         scores, _ = network(tensors, tensors["batch/x"], train=False)
         if needs_classes(job):
-            return network.task.losses(tensors, scores).mean()
+            return task.losses(tensors, scores).mean()
         with torch.no_grad():
             before, _ = network(tuning.as_it_came(tensors, [*names, *statistics]), tensors["batch/x"], train=False)
         present = (tensors[COUNTS] >= PRESENT).float()
-        labels, left = network.task.targets(tensors), before.softmax(1) * (1 - present)
-        aims = (1 - smoothing) * labels + smoothing * present / network.task.outputs
-        aims = left + (1 - left.sum(1, keepdim=True)) * aims / aims.sum(1, keepdim=True)
-        return -(aims * scores.log_softmax(1)).sum(1).mean()
+        if job.model.task:
+            logs, losses = task.answers(tensors, scores)[0].clamp(min=1e-12).log(), task.losses(tensors, scores)
+        else:
+            logs, aims = scores.log_softmax(1), (1 - smoothing) * task.targets(tensors) + smoothing * present / classes
+            losses = -(aims * logs).sum(1) / aims.sum(1)
+        left = task.answers(tensors, before)[0] * (1 - present)
+        return torch.mean((1 - left.sum(1)) * losses - (left * logs).sum(1))
 
     routine = Routine(tensors=offsets) + tuning.once("own_layers", own) if offsets else Routine()
     routine += tuning.restating("own_statistics", network, statistics)
     if names and not needs_classes(job):
-        routine += tuning.adding("own_classes", counts, {COUNTS: torch.zeros(network.task.outputs)}, COUNTED)
+        routine += tuning.adding("own_classes", counts, {COUNTS: torch.zeros(classes)}, COUNTED)
     if names:
         lr = settings.lr or tuning.usual_lr(job)
         routine += tuning.descent("finetune", network, job, names, loss, settings.steps, lr)

@@ -1,7 +1,7 @@
-"""The ways in which a board can fit tensors of a release for itself, and the table of what offers them."""
+"""The ways in which a board can fit tensors of a release for itself."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fedge_core.errors import JobError
 from fedge_core.job import Job
@@ -26,7 +26,6 @@ class Way:
     checked: bool = False
     doubts: tuple[str, ...] = ()
     again: float = 0.25
-    hyper: Mapping[str, float] = field(default_factory=dict)
     scored: str = ""  # the name under which a run's last score has its result
 
 
@@ -54,14 +53,13 @@ def _adapted(network: Network, job: Job) -> list[Way]:
         return []
     if reason := tuning.obstacle(job) or needs_classes(job):
         raise JobError(f"personal.adapt {reason}")
+    if job.model.task:
+        raise JobError("personal.adapt relies on the built-in loss, which model.task changes")
     routine, fitted = adaptation.adaptation(network, job)
     least: dict[Split, int] = {"train": adaptation.fewest(job)}
     return [Way("adapted", routine, tuple(fitted), least, unlabelled=True, doubts=adaptation.DOUBTS, scored=ADAPTED)]
 
 
-FITTERS: list[Callable[[Network, Job], list[Way]]] = [_threshold, _personal, _adapted]
-
-
 def ways_of(network: Network, job: Job) -> list[Way]:
     """The best first."""
-    return [way for fitter in FITTERS for way in fitter(network, job)]
+    return [*_threshold(network, job), *_personal(network, job), *_adapted(network, job)]

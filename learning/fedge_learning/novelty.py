@@ -49,7 +49,7 @@ def _channels(front: Front) -> int:
 class Gauge:
     def __init__(self, network: Network) -> None:
         head = network.module.get_submodule(network.head) if network.head is not None else None
-        features = head.in_features if isinstance(head, nn.Linear) else network.task.outputs
+        features = head.in_features if isinstance(head, nn.Linear) else network.task.shape[0]
         self._front, self._channels = network.front, _channels(network.front)
         # The place in the sketch that each feature, and then each raw figure, is added to.
         places = [at % FEATURES for at in range(features)]

@@ -10,10 +10,11 @@ from fedge_learning.methods.randomize import kind_of
 from fedge_learning.private_recipe import steps_for
 
 STEPS = {"lr": 0.1, "server_momentum": 0.6, "lr_decay": "cosine", "clip": 5.0}
-# These never read the model's outputs.
+# These read the model's outputs only through the task's loss, if at all.
 ANY_LOSS = (
     *("fedavg", "fedavgm", "fedadam", "fedyogi", "fedprox", "scaffold", "feddyn", "equal", "swa", "fedsam", "ga"),
     *("randomize", "blackout", "mixstyle", "moon", "ccst", "feddg", "fedfa", "bin", "fedbn", "fedper"),
+    *("fedsr", "fedadg", "fpl", "pretrain", "replay"),
 )
 
 

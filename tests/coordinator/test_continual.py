@@ -114,6 +114,7 @@ def test_rows_follow_their_names_when_classes_are_dropped_or_renamed():
         ({"training": {"method": "fedavg"}}, "fedavg"),
         ({"training": {"method": "default+ridge"}}, "default+ridge+replay"),
         ({"privacy": {"epsilon": 8, "unit": "sample"}}, None),
+        ({"model": {"name": "net.py:Net", "task": "Own", "weights": "run:1"}}, "default+replay"),
     ],
 )
 def test_the_default_recipe_guards_against_forgetting_only_where_classes_are_added(sections, methods):

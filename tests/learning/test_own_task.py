@@ -9,10 +9,14 @@ import pytest
 import torch
 
 import fedge
+import toys
 from fedge import scores
 from fedge_core.errors import JobError
 from fedge_learning.choice import settled
+from fedge_learning.learner import JobLearner, example_batch, routines
 from fedge_learning.network import Network
+from fedge_learning.recipe import ANY_LOSS
+from fedge_learning.routine import Routine
 from fedge_learning.source import Source
 from fedge_learning.tasks import own
 
@@ -124,3 +128,43 @@ def test_a_faulty_task_is_refused_with_its_fault(body, message):
 def test_methods_that_assume_the_built_in_loss_are_refused(method):
     with pytest.raises(JobError, match=f'"{method}" .*model.task'):
         task_with("outputs = 2", method=method)
+
+
+WIDER = f"""{toys.OWN_MODEL}
+class Own:
+    outputs = 5
+    def scores(self, outputs): return -outputs[:, 2:]
+    def loss(self, outputs, y): return nn.functional.cross_entropy(-outputs[:, 2:], y, reduction="none")
+"""
+
+
+def wider(**sections):
+    """A classifier of three classes, whose model returns five values."""
+    job = settled(toys.job(model={"name": "net.py:Net", "task": "Own", "args": {"classes": 5}}, **sections))
+    network = Network(job, Source(Path("net.py"), WIDER.encode()))
+    whole = sum(routines(network, job).values(), Routine())
+    tensors = network.tensors() | whole.tensors
+    tensors |= {f"start/{name}": value for name, value in tensors.items()} | example_batch(job, tensors)
+    tensors |= {f"hyper/{name}": torch.tensor(value) for name, value in JobLearner(job, False).hyper(1).items()}
+    return job, network, whole.functions, tensors
+
+
+@pytest.mark.parametrize("method", ANY_LOSS)
+def test_every_other_method_works_whatever_the_model_returns(method):
+    job, _, functions, tensors = wider(training={"method": method}, data={"optional": ["b"] * (method == "blackout")})
+    if job.data.unlabelled:
+        tensors["batch/y"][-1] = -1
+    with torch.no_grad():
+        for function in functions.values():
+            assert all(value.shape == tensors[name].shape for name, value in function(tensors).items())
+
+
+def test_a_board_fine_tunes_by_its_loss_and_cannot_adapt():
+    _, network, functions, tensors = wider(personal={"finetune": True, "layers": ["head"], "lr": 0.01})
+    found = functions["finetune"](tensors | {"local/finetune/counts": torch.full((3,), 9.0)})
+    network.task.losses(tensors, network.module.eval()(tensors["batch/x"])).mean().backward()
+    torch.testing.assert_close(
+        tensors["model/head.bias"] - found["model/head.bias"], 0.01 * network.module.head.bias.grad
+    )
+    with pytest.raises(JobError, match=r"personal.adapt relies on the built-in loss"):
+        wider(personal={"adapt": True})

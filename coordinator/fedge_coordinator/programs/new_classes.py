@@ -70,7 +70,7 @@ def against_forgetting(job: Job, before: Job | None) -> Job:
     new = added(before.data, job.data) if before else []
     names = list(entries(job.training.method or DEFAULT))
     if DEFAULT in names and not job.privacy.per_sample:
-        distills = new and job.data.task == "classification" and not _has_closed_form(job, names)
+        distills = new and job.data.task == "classification" and not (job.model.task or _has_closed_form(job, names))
         more = [REPLAY] * bool(new or job.continual.stands) + [DISTILL.name] * bool(distills)
         if more := [name for name in more if name not in names]:
             job = replace(job, training=replace(job.training, method="+".join(names := names + more)))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
-import torch
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
@@ -12,7 +11,7 @@ from fedge_core import tensors
 from fedge_core.errors import FedgeError, PeerError
 from fedge_core.fitting import FitPlan, Kit
 from fedge_core.job import Job
-from fedge_core.plan import GLOBAL, HYPER, START, Program
+from fedge_core.plan import GLOBAL, START, Program
 from fedge_core.release_check import check_release
 from fedge_core.tensors import Tensors, layout_of
 from fedge_export.compiler import compile_function
@@ -27,15 +26,15 @@ SMALL = 256  # bytes of a tensor that is not worth looking for in the file
 
 def compiled(ways: Sequence[Way], job: Job, main: Program, values: Named, cache: Path | None) -> Program:
     """The run's program, with the graphs and tensors of these ways in place of its own, and no plans."""
-    held = {**sum((way.routine for way in ways), Routine()).tensors, **values}
+    whole = sum((way.routine for way in ways), Routine())
+    held = {**whole.tensors, **values}
     examples = held | {START + name: value.clone() for name, value in held.items() if name.startswith(GLOBAL)}
     examples |= example_batch(job, held)
-    key, graphs = json.encode([main.job, main.source]).decode(), dict[str, bytes]()
-    for way in ways:
-        hyper = {HYPER + name: torch.tensor(value) for name, value in way.hyper.items()}
-        for name, function in way.routine.functions.items():
-            if name not in graphs:
-                graphs[name] = compile_function(function, examples | hyper, cache=cache, key=f"fit {name}{key}")
+    key = json.encode([main.job, main.source]).decode()
+    graphs = {
+        name: compile_function(function, examples, cache=cache, key=f"fit {name}{key}")
+        for name, function in whole.functions.items()
+    }
     layout = layout_of({name: value.numpy() for name, value in held.items()})
     return replace(main, behaviour=(), layout=layout, plans={}, downlink={}, graphs=graphs)
 
@@ -75,5 +74,4 @@ def _plan(way: Way) -> FitPlan:
         checked=way.checked,
         doubts=way.doubts,
         again=way.again,
-        hyper=dict(way.hyper),
     )

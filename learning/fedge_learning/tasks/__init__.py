@@ -20,7 +20,7 @@ class Task(Protocol):
     """Where a method takes `tensors`, they are the model's and the batch's."""
 
     shape: tuple[int, ...]  # of what the model returns for one sample
-    outputs: int  # the first axis of that
+    outputs: int  # the first axis of that, as it is without `model.task`
     wanted: str  # those outputs in words
     names: tuple[str, ...]  # of what `answers` gives
     metadata: dict[str, str]  # for the exported model

@@ -20,6 +20,7 @@ from fedge_core.tensors import Tensors
 from fedge_learning.front import front_of
 from fedge_learning.source import Source, blamed_on_model, importing
 from fedge_learning.tasks import Task, task_of
+from fedge_learning.tasks.classification import Classification
 from fedge_learning.tasks.regression import TARGET_MEAN, TARGET_STD, Regression
 
 OWN = "local/own/"  # and a metric's name: the sum of its values, and their number
@@ -76,7 +77,7 @@ def _made(name: str, source: Source) -> Any:
 
 
 class _Own:
-    REPLACED = "shape", "outputs", "wanted", "names", "losses", "sums", "score", "brief", "answers"
+    REPLACED = "shape", "wanted", "names", "losses", "sums", "score", "brief", "answers"
 
     def __init__(self, base: Task, made: Any, job: Job, source: Source) -> None:
         self._base, self._made, self._title = base, made, f'model.task "{job.model.task}"'
@@ -86,7 +87,6 @@ class _Own:
             if type(made.outputs) is not int or made.outputs < 1 or not flat:
                 raise JobError(f"{self._title}: outputs must be a count, and goes with classification or regression")
             self.shape, self.wanted = (made.outputs,), f"the outputs of {self._title}"
-        self.outputs = self.shape[0]
         random = torch.Generator().manual_seed(0)
         tensors = front_of(job).tensors() | base.tensors()
         tensors["batch/y"] = base.example_labels(tensors, PROBE, random)
@@ -145,6 +145,7 @@ class _Own:
         if not hasattr(self._made, "loss"):
             return self._base.losses(tensors, self._scores(outputs))
         y = self._base.targets(tensors)[:, 0] if isinstance(self._base, Regression) else tensors["batch/y"]
+        y = y.clamp(min=0) if isinstance(self._base, Classification) else y  # a sample with no label is masked out
         losses: Tensor = self._made.loss(outputs, y)
         return losses
 
