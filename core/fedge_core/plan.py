@@ -8,7 +8,7 @@ a name says where the tensor lives:
     local/                     zero when a plan starts, and gone when it ends
     kept/                      stays on the device from round to round; zero at first
     batch/x  /y  /mask         the current batch of a fold; the mask is 0 for padding
-    batch/u                    beside it in a paired fold, samples without their labels
+    batch/u  /unmet            beside it in a paired fold, samples without their labels; 0 for each that is a repeat
     hyper/                     scalars that come with each task
     given/  novelty/           tensors that come with a task
     noise/                     random draws, which the engine supplies
@@ -33,7 +33,7 @@ LOCAL = "local/"
 KEPT = "kept/"
 OWN = "kept/own/"  # starts the name of a board's own offset to a tensor of the model
 HYPER = "hyper/"
-PAIRED = "batch/u"
+PAIRED, UNMET = "batch/u", "batch/unmet"
 OUTPUT = "next/"  # an ONNX value has one name, so a graph that rewrites NAME calls its output next/NAME
 BACKBONE = "backbone/"  # starts the name of a part of one, among a run's blobs
 

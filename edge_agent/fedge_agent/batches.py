@@ -7,7 +7,7 @@ import numpy as np
 from fedge_agent.data.samples import Integers, Samples
 from fedge_agent.data.unlabelled import has_label, labelled
 from fedge_core.job.data import UNLABELLED, Data
-from fedge_core.plan import MIN_SAMPLES, PAIRED
+from fedge_core.plan import MIN_SAMPLES, PAIRED, UNMET
 from fedge_core.tensors import Tensors
 
 MOST_PERMUTED = 1 << 18  # samples; more are drawn with replacement, so that memory does not grow with the data
@@ -26,11 +26,13 @@ def paired(samples: Samples, size: int, others: int, parts: int, order: np.rando
     known = labelled(samples)
     enough = len(known) >= MIN_SAMPLES  # or else an update could come of those few alone
     picks = _drawn(len(known), size, parts, order)
-    for indices in _drawn(len(samples), others, parts, order):
+    for number, indices in enumerate(_drawn(len(samples), others, parts, order)):
         x, y = samples.take(known[next(picks)] if enough else np.resize(indices, size))
         mask = has_label(y) & enough  # the store may have put an unlabelled sample in the place of a lost one
         y = np.where(mask, y, 0 if y.dtype.kind == "f" else UNLABELLED)
-        yield {"batch/x": x, "batch/y": y, "batch/mask": mask.astype(np.float32), PAIRED: samples.take(indices)[0]}
+        unmet = (number * others + np.arange(others) < len(samples)).astype(np.float32)
+        beside = {PAIRED: samples.take(indices)[0], UNMET: unmet}
+        yield {"batch/x": x, "batch/y": y, "batch/mask": mask.astype(np.float32)} | beside
 
 
 def remarks(train: Samples, spec: Data) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ from fedge_core.engine import Engine
 from fedge_core.errors import DataError, PeerError
 from fedge_core.messages import Effort
 from fedge_core.packing import expand
-from fedge_core.plan import HYPER, MAX_PROGRAM, MIN_SAMPLES, PAIRED, START, Plan, Program, Stage
+from fedge_core.plan import HYPER, MAX_PROGRAM, MIN_SAMPLES, PAIRED, START, UNMET, Plan, Program, Stage
 from fedge_core.tensors import Array, Tensors, generator
 
 
@@ -80,7 +80,7 @@ class Stages:
             else:
                 for batch in batches.in_order(samples, self._program.job.training.batch_size, stage.most):
                     self._run(stage.graph, batch)
-            for name in "batch/x", "batch/y", "batch/mask", PAIRED:
+            for name in "batch/x", "batch/y", "batch/mask", PAIRED, UNMET:
                 self._state.pop(name, None)
         return effort
 

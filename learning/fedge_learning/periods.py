@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace as changed
 
 from fedge_core.job import Job
-from fedge_core.plan import PAIRED
+from fedge_core.plan import PAIRED, UNMET
 from fedge_learning.method import Hooks
 from fedge_learning.network import Network
 from fedge_learning.routine import Routine
@@ -30,8 +30,7 @@ def steps_by_period(network: Network, job: Job, hooks: Sequence[Hooks], parts: i
     if not job.data.unlabelled:
         return routine
     batch = network.front.examples(network.tensors(), job.training.batch_size, torch.Generator().manual_seed(1))
-    stages = tuple(changed(stage, paired=True) for stage in routine.stages)
-    return replace(routine, stages=stages, tensors=routine.tensors | {PAIRED: batch})
+    return routine.staged(paired=True) + Routine(tensors={PAIRED: batch, UNMET: torch.ones(len(batch))})
 
 
 def _during(routine: Routine, first: int, last: int | None) -> Routine:

@@ -39,6 +39,7 @@ def test_a_device_learns_the_global_models_answers_that_pass_their_classes_thres
     hooks = consistency.device(network, job, methods_of(job)[-1][1])
     tensors = network.tensors() | hooks.after.tensors | {"start/" + name: v for name, v in teacher.tensors().items()}
     tensors |= {"batch/x": u[:4], "batch/y": torch.zeros(4).long(), "batch/mask": torch.zeros(4), "batch/u": u}
+    tensors["batch/unmet"] = torch.ones(64)
     tensors |= {"hyper/consistency/weight": torch.tensor(2.0), "hyper/consistency/relative": torch.tensor(0.9)}
     gradients, written = backward(network, tensors | {consistency.CONFIDENCE: usual}, [hooks])
     (2 * cross_entropy(network.module(u)[sure], labels[sure], reduction="sum") / 64).backward()
@@ -48,6 +49,9 @@ def test_a_device_learns_the_global_models_answers_that_pass_their_classes_thres
     counts = labels.bincount(minlength=3)
     shares = hooks.after.functions["confidence"](written)[consistency.SHARES]
     torch.testing.assert_close(shares, torch.stack([counts, counts * usual]) * (counts >= 10) / 64)
+
+    few = tensors | {consistency.CONFIDENCE: usual, "batch/unmet": (torch.arange(64) < 9).float()}
+    assert not hooks.after.functions["confidence"](backward(network, few, [hooks])[1])[consistency.SHARES].any()
 
 
 def test_a_classes_confidence_is_averaged_over_rounds_and_kept_while_none_reports_it():

@@ -20,7 +20,7 @@ from fedge_core.codings import Exact
 from fedge_core.job import Job, Section
 from fedge_core.job.section import Fraction, Positive
 from fedge_core.learner import Proposal, Tally
-from fedge_core.plan import MIN_SAMPLES, PAIRED, START, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES, PAIRED, START, UNMET, Stage, Upload
 from fedge_learning import views
 from fedge_learning.method import Hooks, Method, State, needs_classes
 from fedge_learning.methods import pretrain
@@ -62,7 +62,8 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
             labels = task.groups(chances.argmax(1))
             confidence = chances * labels
             if fixed is None:
-                tensors[SUMS] = tensors[SUMS] + torch.stack([labels.sum(0), confidence.sum(0)])
+                # Each sample once, or a single one that is drawn often would pass for ten.
+                tensors[SUMS] = tensors[SUMS] + (torch.stack([labels, confidence]) * tensors[UNMET][:, None]).sum(1)
                 usual = tensors[CONFIDENCE]
                 sure = confidence > torch.where(usual > 0, tensors["hyper/consistency/relative"] * usual, 1.0)
             else:

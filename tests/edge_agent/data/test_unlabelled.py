@@ -75,5 +75,11 @@ def test_a_paired_batch_has_labels_only_if_ten_samples_do(known):
     assert known < 10 or set(x.ravel()) == set(range(0, 40, 4))
 
 
+def test_a_paired_batch_tells_each_samples_first_time_from_its_repeats():
+    samples = Samples([np.arange(12)[:, None]], np.arange(12), np.full(12, -1))
+    epochs = list(islice(batches.paired(samples, 8, 8, 1, np.random.default_rng(0)), 6))
+    assert sorted(np.concatenate([each["batch/u"][each["batch/unmet"] > 0, 0] for each in epochs])) == list(range(12))
+
+
 def test_a_long_stretch_with_no_labels_does_not_make_the_column_suspect(write):
     assert describe(write(csv([""] * 200 + ["idle"] * 20))).problems == ()
