@@ -28,18 +28,18 @@ def server(job: Job, tally: Tally, normalizes: bool) -> Proposal:
     mean, spread = _mean_and_std(sums[MOMENTS])
     std = np.where(spread > 0, spread, 1)
 
-    values: Tensors = {}
-    if normalizes:
-        shape = tally.model[MEAN].shape
-        values = {MEAN: mean[:inputs].reshape(shape), STD: std[:inputs].reshape(shape), LIMIT: np.array(OUTLIER)}
-        if data.kind == "table":
-            values[USED] = _used(data, totals, spread)
-        if bands := job.model.mel_bands:
-            level, swing = _mean_and_std(sums[BANDS])
-            values[MEL_MEAN] = (level - 2 * np.log(std[:inputs]).repeat(bands))[:, None]
-            values[MEL_STD] = np.maximum(swing, MIN_BAND_STD)[:, None]
-    if data.window and data.optional:
-        values |= _for_optional(job, tally.model | values, totals[PRESENT][:inputs] > 0, mean[:inputs], std[:inputs])
+    shape = tally.model[MEAN].shape
+    scale = {MEAN: mean[:inputs].reshape(shape), STD: std[:inputs].reshape(shape)}
+    if bands := job.model.mel_bands:
+        level, swing = _mean_and_std(sums[BANDS])
+        scale[MEL_MEAN] = (level - 2 * np.log(std[:inputs]).repeat(bands))[:, None]
+        scale[MEL_STD] = np.maximum(swing, MIN_BAND_STD)[:, None]
+    values = scale | {LIMIT: np.array(OUTLIER)} if normalizes else {}
+    if USED in tally.model:
+        table = data.kind == "table"
+        used = _used(data, totals, spread) if table else totals[PRESENT][:inputs, None] > 0
+        afresh = normalizes if table else not job.model.weights
+        values |= {USED: used} if afresh else _woken(data, tally.model | values, used > 0, scale)
     values |= for_target(job, tally.model, mean[inputs:], std[inputs:])
     notes = _notes(job, totals)
     if absurd := [device for device in unbelievable(tally.each) if not remarks.get(device)]:
@@ -57,13 +57,13 @@ def for_target(job: Job, model: Tensors, mean: Array, std: Array) -> Tensors:
     return {BASELINE: mean} | ({TARGET_MEAN: mean, TARGET_STD: std} if scaled else {})
 
 
-def _for_optional(job: Job, model: Tensors, present: Array, mean: Array, std: Array) -> Tensors:
-    """A channel that an earlier run never saw gets its scale from the first that does."""
-    if not job.model.weights:
-        return {USED: present[:, None]}
-    new = (model[USED] == 0) & present[:, None]
-    scale = {MEAN: np.where(new, mean[:, None], model[MEAN]), STD: np.where(new, std[:, None], model[STD])}
-    return {USED: (model[USED] > 0) | new} | (scale if job.data.normalize else {})
+def _woken(data: Data, model: Tensors, used: Array, scale: Tensors) -> Tensors:
+    """An input that earlier runs held at zero is used from the first that can learn from it, on that run's scale."""
+    new = np.flatnonzero((used & (model[USED] == 0))[: len(data.channels)])
+    channels, values = np.isin(np.arange(data.sample_shape[0]), new), {USED: (model[USED] > 0) | used}
+    for name, value in scale.items() if data.normalize else ():
+        values[name] = np.where(channels.repeat(len(value) // len(channels)).reshape(value.shape), value, model[name])
+    return values
 
 
 def _mean_and_std(moments: Array) -> tuple[Array, Array]:

@@ -7,8 +7,11 @@ import torch
 import fedge
 import toys
 from fedge import card
+from fedge_core.learner import Tally
 from fedge_core.runtime import open_session
+from fedge_learning import figures, scales
 from fedge_learning.choice import methods_of, settled
+from fedge_learning.front import front_of
 from fedge_learning.methods import blackout, randomize
 from fedge_learning.network import Network
 
@@ -62,6 +65,37 @@ def test_the_exported_file_takes_nan_for_an_absent_channel(run, int8):
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], chances)
     assert "`b` (optional)" in card.path_of(path).read_text()
     assert next(fedge.predict(path, folder / "data/unseen")).label == "slow"
+
+
+def test_a_channel_that_a_run_never_had_cannot_stop_being_optional(run):
+    later = toys.job(data={"channels": ["a", "b", "c"]}, model={"weights": "run:1"})
+    with pytest.raises(fedge.FedgeError, match=r"no device of run 1 had c, .* keep data.optional"):
+        toys.run(run[0] / "fleet", run[0] / "data", later)
+
+
+def surveyed_again(job, used, **sums):
+    """What a later run proposes, where each channel has 100 values of mean 5 and deviation 2."""
+    model = {name: value.numpy() for name, value in front_of(job).tensors().items()} | {"input/used": np.float32(used)}
+    each = np.ones(job.data.sample_shape[0])
+    totals = {figures.MOMENTS: np.outer([100, 500, 2900], each), figures.PRESENT: 100 * each}
+    totals |= {figures.SAMPLES: np.array([50, 50, 0])} | {getattr(figures, name): value for name, value in sums.items()}
+    found = scales.server(job, Tally(totals, (), model, {}, 0), False).values
+    return {name.removeprefix("input/"): value.ravel().tolist() for name, value in found.items()}
+
+
+def test_a_later_run_wakes_a_tables_new_category_and_a_column_that_has_begun_to_vary():
+    data = {"kind": "table", "channels": ["a", "b"], "categories": {"month": ["may", "june", "july"]}}
+    job = fedge.parse_job({"name": "job", "data": data | {"classes": toys.CLASSES}, "model": {"weights": "run:1"}})
+    found = surveyed_again(job, [1, 0, 0, 0, 1, 0, 0], CATEGORIES=np.array([0, 100, 0]))
+    assert found == {"used": [1, 1, 0, 0, 1, 1, 0], "mean": [0, 5, 0], "std": [1, 2, 1]}
+
+
+def test_a_later_run_scales_the_bands_of_a_sensor_that_has_been_added():
+    model = {"mel_bands": 2, "mel_frame": 16, "weights": "run:1"}
+    job = toys.job(data={"optional": ["b"], "rate": 100}, model=model)
+    found = surveyed_again(job, [[1], [0]], BANDS=np.outer([100, 700, 5800], np.ones(4)))
+    assert (found["used"], found["mean"], found["mel/std"]) == ([1, 1], [0, 5], [1, 1, 3, 3])
+    assert found["mel/mean"] == pytest.approx([0, 0, *[7 - np.log(4)] * 2])
 
 
 def hooks_of(module, **data):

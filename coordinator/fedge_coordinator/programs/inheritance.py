@@ -15,6 +15,7 @@ from fedge_core.errors import JobError, listed
 from fedge_core.job import Data, Job
 from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_core.plan import Backbone, unpack_program
+from fedge_learning.front import USED
 from fedge_learning.methods import METHODS
 from fedge_learning.network import MODEL, Network
 from fedge_learning.weights import matching
@@ -49,6 +50,12 @@ def from_run(
         raise JobError(f"model.weights: run {number} trained on {', '.join(seen)}, which this job holds out")
 
     model = stored_model(state, program, blobs)
+    if USED in model and USED not in network.front.tensors() and not model[USED].all():
+        absent = [name for name, used in zip(job.data.channels, model[USED], strict=True) if not used]
+        raise JobError(
+            f"model.weights: no device of run {number} had {listed(absent)}, so its model has no scale for that; "
+            "keep data.optional for one run on devices that do"
+        )
     weights = {name.removeprefix(MODEL): torch.tensor(value) for name, value in model.items() if name.startswith(MODEL)}
     inputs, notes = network.front.tensors(), []
     old, change = state.job.data, _other_outputs(state.job.data, job.data)
