@@ -138,9 +138,10 @@ def main() -> None:
     overtime.enforce(settings.threads)
     (folder / SCRATCH).mkdir(mode=0o700, exist_ok=True)
     source: Source = source_of(settings.data, folder if (live := is_live(settings.data)) else folder / SCRATCH)
-    source = Untrained(Keeper(source, folder)) if exam.held.manifest.continues else source
+    fits = bool(exam.held.manifest.kit)
+    source = Untrained(Keeper(source, folder), fits) if exam.held.manifest.continues else source
     with private_output() as output:
-        shelf, stamp = Shelf(folder / FOLDER, True), _stamp(settings) if exam.held.manifest.kit and not live else ""
+        shelf, stamp = Shelf(folder / FOLDER, True), _stamp(settings) if fits and not live else ""
         found = examine(exam, shelf, source, settings.threads, live=live, learnt=partial(_learnt, folder), stamp=stamp)
         output.write(msgpack.encode(found))
 

@@ -90,6 +90,22 @@ def test_samples_that_come_during_a_run_wait_for_the_next_but_judge_a_release(tm
     )
 
 
+def test_a_board_that_fits_a_release_learns_from_samples_that_no_run_has_met(tmp_path):
+    write(tmp_path, "old", 0, 505, "a")
+    read(tmp_path, REPLAYING, 1)
+    write(tmp_path, "new", 1000, 505, "c")
+    fitting, later = keeper(tmp_path).untrained(REPLAYING.data, 0.15, fits=True), read(tmp_path, REPLAYING, 2)
+    assert classes(fitting.train) == [84, 84, 0]
+    assert (rows(fitting.train), rows(fitting.validation)) == (rows(later.train), rows(later.validation))
+
+
+def test_equal_windows_under_two_labels_are_new_only_once(tmp_path):
+    write(tmp_path, "one", 0, 505, "a"), write(tmp_path, "copy", 0, 505, "b")
+    assert keeper(tmp_path).news(STANDING.data) == 200
+    read(tmp_path, STANDING, 1)
+    assert keeper(tmp_path).news(STANDING.data) == 0
+
+
 def test_new_and_relabelled_samples_are_counted_in_tens_and_renamed_files_are_not(tmp_path):
     def count():
         return new_samples(str(tmp_path / "data"), tmp_path / "state", STANDING.data)
@@ -170,6 +186,16 @@ def test_nothing_is_replayed_unless_the_job_asks_and_a_dropped_class_never(tmp_p
 def test_a_sample_that_gets_another_label_is_not_replayed_under_the_old(tmp_path, remembered):
     write(tmp_path, "b", 2000, 305, "c")
     assert classes(read(tmp_path, REPLAYING, 2, room=7000).train)[2] == 0
+
+
+@pytest.mark.parametrize(("optional", "replayed"), [(["z"], 84), ([], 0)])
+def test_a_sample_that_lacks_a_channel_is_replayed_only_while_that_is_optional(tmp_path, optional, replayed):
+    data = {"channels": ["x", "z"], "window": WINDOW, "stride": 5}
+    write(tmp_path, "a", 0, 505, "a")
+    read(tmp_path, job(data=data | {"optional": ["z"]}), 1, room=100_000)
+    (tmp_path / "data/a.csv").write_text("x,z,label\n" + "".join(f"{row},1,b\n" for row in range(505)))
+    later = job(data=data | {"optional": optional}, training={"method": "replay"})
+    assert classes(read(tmp_path, later, 2, room=100_000).train) == [replayed, 84, 0]
 
 
 def test_without_its_owners_word_a_board_keeps_no_sample(tmp_path):

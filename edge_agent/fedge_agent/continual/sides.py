@@ -46,7 +46,7 @@ class Record:
     def news(self, marks: Marks) -> int:
         """How many samples it has not met, or has met under another label."""
         found = marks.among(self.keys)
-        return int(np.count_nonzero((found < 0) | (np.append(self.labels, 0)[found] != marks.labels)))
+        return int(np.count_nonzero((found < 0) | (np.append(self.labels, 0)[found] != _labels(marks))))
 
     def with_new(self, samples: Samples, marks: Marks, share: float, span: int, series: int) -> "Record":
         found, sides = marks.among(self.keys), self.sides_of(marks)
@@ -62,15 +62,20 @@ class Record:
         sides[new & (sides == TRAIN) & near(positions, ~new & (sides == VALIDATION), span)] = NEITHER
         sides[new & ~labelled & near(positions, sides == VALIDATION, span)] = NEITHER
 
-        labels, kept = self.labels.copy(), np.zeros(len(self.keys), bool)
-        labels[found[~new]], kept[found[~new]] = marks.labels[~new], True
+        labels, now, kept = self.labels.copy(), _labels(marks), np.zeros(len(self.keys), bool)
+        labels[found[~new]], kept[found[~new]] = now[~new], True
         kept[np.flatnonzero(~kept)[-MOST_GONE:]] = True
         keys = np.concatenate([self.keys[kept], marks.keys[new]])
-        labels, sides = (
-            np.concatenate([labels[kept], marks.labels[new]]),
-            np.concatenate([self.sides[kept], sides[new]]),
-        )
-        return Record(keys, labels, sides, series)
+        labels = np.concatenate([labels[kept], now[new]])
+        return Record(keys, labels, np.concatenate([self.sides[kept], sides[new]]), series)
+
+
+def _labels(marks: Marks) -> Integers:
+    """One for all copies of a sample. If theirs differ, as a dead sensor's may, some would seem new for ever."""
+    keys, copies = np.unique(marks.keys, return_inverse=True)
+    labels = np.full(len(keys), np.iinfo(np.int64).min)
+    np.maximum.at(labels, copies, marks.labels)
+    return labels[copies]
 
 
 def near(positions: Integers, chosen: Flags, span: int) -> Flags:

@@ -48,13 +48,17 @@ class Keeper:
                 ready = _ready[data.all] = ours, None
         return ready[1] or data
 
-    def untrained(self, spec: Data, validation: float) -> Dataset:
-        """For judging a release. Labelled samples that no run has met yet validate too."""
-        if not (record := files.read(self._path(SIDES, spec))):
+    def untrained(self, spec: Data, validation: float, *, fits: bool = False) -> Dataset:
+        """For judging a release. Labelled samples that no run has met yet validate too.
+
+        If the board `fits` the release, they are split as the next run would split them, so that it can learn them.
+        """
+        if not (arrays := files.read(self._path(SIDES, spec))):
             return self.source.dataset(spec, validation)
         data, span = self.source.dataset(spec, 0.0), spec.window or 1
         marks, positions = marks_of(data.train, spec), data.train.positions[:]
-        sides = Record.of(record).sides_of(marks)
+        record = Record.of(arrays)
+        sides = (record.with_new(data.train, marks, validation, span, 0) if fits else record).sides_of(marks)
         sides[(sides == NEW) & has_label(data.train.labels[:]) & ~near(positions, sides == TRAIN, span)] = VALIDATION
         sides[(sides == NEW) & ~near(positions, sides == VALIDATION, span)] = TRAIN
         return _divided(data, marks, sides, files.read(self._path(MEMORY, spec)), spec)
@@ -107,9 +111,10 @@ class Untrained:
     """The source on which to judge a release whose run had a lasting split."""
 
     keeper: Keeper
+    fits: bool
 
     def dataset(self, spec: Data, validation: float) -> Dataset:
-        return self.keeper.untrained(spec, validation)
+        return self.keeper.untrained(spec, validation, fits=self.fits)
 
 
 def _divided(data: Dataset, marks: Marks, sides: Sides, held: Tensors, spec: Data) -> Dataset:
