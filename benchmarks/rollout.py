@@ -107,7 +107,7 @@ def main():
         ):
             fleet = Fleet(store, own, count)
             for number in 1, 2:
-                deploying.deploy(store, *release(options.size), (), Bounds())
+                deploying.deploy_models(store, {"": deploying.Made(*release(options.size), ())}, None, Bounds())
                 out = fleet.reach(number)
             deploying.roll_back(store)
             back, began = fleet.reach(1), perf_counter()

@@ -64,7 +64,7 @@ def _status(process: psutil.Process) -> str:
 def _update(main: Program, program: Program, lineage: Lineage, done: Done) -> dict[str, np.ndarray]:
     """With noise where the board does not train, as other devices would."""
     aggregate = Aggregate(main, "train", lineage.model, 1)
-    aggregate.add(done.result.samples, done.uploads, Terms(program, lineage.model))
+    aggregate.count(aggregate.read(done.result.samples, done.uploads, Terms(program, lineage.model)), {})
     totals = aggregate.totals()
     if program.form.partial:
         totals |= {name: totals.get(name, 0) + noise for name, noise in _noise(main).items()}

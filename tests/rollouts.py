@@ -58,6 +58,10 @@ def release_of(model, data=TABLE, validation=0.2):
     return packed(model, "float32", run, data, SCALES)
 
 
+def put_out(store, release, taught, bounds, canaries=(), holdout=()):
+    return deploying.deploy_models(store, {"": deploying.Made(*release, taught)}, None, bounds, canaries, holdout)
+
+
 class Boards(Sites):
     def __init__(self, folder, data, tree):
         self.examined, self.received, self.mute = [], Counter(), set()
@@ -93,7 +97,7 @@ class Boards(Sites):
     def deploy(self, model, canaries=(), data=TABLE, wait=True, taught=None, holdout=(), **bounds):
         with Store(self.folder / TOP) as store:
             taught = self._folders if taught is None else taught
-            deploying.deploy(store, *release_of(model, data), taught, Bounds(**bounds), canaries, holdout)
+            put_out(store, release_of(model, data), taught, Bounds(**bounds), canaries, holdout)
         return self.settle() if wait else None
 
     def roll_back(self, to=None):

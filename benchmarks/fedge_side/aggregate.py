@@ -19,7 +19,7 @@ if __name__ == "__main__":
         paused = perf_counter()
         update = Path(f"{prefix}-{number % distinct}").read_bytes()
         start, size = start + perf_counter() - paused, size + len(update)
-        aggregate.add({"train": samples}, update)
+        aggregate.count(aggregate.read({"train": samples}, update), {})
     mean = aggregate.totals()
     for name in mean:
         mean[name] += model[name]

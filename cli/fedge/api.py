@@ -18,9 +18,10 @@ from fedge_coordinator.asking import WAIT
 from fedge_coordinator.comparison.records import BASELINES, POOLED, Comparison, Design, Follower, Settings
 from fedge_coordinator.continual.record import is_latest_cycle
 from fedge_coordinator.expiry import LIFE, seconds_in
-from fedge_coordinator.labelling import Labelled, When
+from fedge_coordinator.labelling import Labelled
 from fedge_coordinator.records import Entry, Watcher
 from fedge_coordinator.releases.rollout_status import RolloutStatus
+from fedge_coordinator.spans import When, span_of
 from fedge_coordinator.status import Status, status
 from fedge_coordinator.store import ONE_AT_A_TIME, Store
 from fedge_core.address import require_one_broker
@@ -72,7 +73,7 @@ class Fleet(Showing, Upkeep):
 
         A device that is away has its spans when it is back. `labels` then shows what came of them.
         """
-        checked = [(device, labelling.span_of(start, stop, label)) for device, start, stop, label in spans]
+        checked = [(device, span_of(start, stop, label)) for device, start, stop, label in spans]
         with enrolment.real_fleet(self.dir) as store:
             return labelling.label(store, checked, trust_clock, wait)
 

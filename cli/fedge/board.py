@@ -42,32 +42,10 @@ def run_agent(
     stop: Event | None = None,
 ) -> None:
     """Be a device's agent until `stop` is set. What is given is remembered in `dir`, and "off" lifts a limit."""
+    options = {name: value for name, value in locals().items() if name not in ("dir", "join", "data", "broker", "stop")}
     from fedge.engines import worker_module
     from fedge_agent import service
 
-    options = {
-        "engine": engine,
-        "model": model,
-        "method": method,
-        "device": device,
-        "threads": threads,
-        "memory_mib": memory_mib,
-        "nice": nice,
-        "hours": hours,
-        "max_temperature": max_temperature,
-        "min_battery": min_battery,
-        "daily_bytes": daily_bytes,
-        "remember": remember,
-        "share_samples": share_samples,
-        "require_secure_aggregation": require_secure_aggregation,
-        "epsilon": epsilon,
-        "delta": delta,
-        "clip": clip,
-        "updates": updates,
-        "answer_after": answer_after,
-        "predictions": predictions,
-        "unknown": unknown,
-    }
     service.run_agent(Path(dir), join, str(data) if data else None, broker, options, worker_module, stop or Event())
 
 

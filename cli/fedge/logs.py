@@ -11,7 +11,10 @@ from threading import Thread
 from fedge import stderr
 from fedge_core.logs import FORMAT_VARIABLE, JsonFormatter
 
-PACKAGES = "fedge", "fedge_core", "fedge_agent", "fedge_coordinator", "fedge_gateway", "fedge_export", "fedge_sim"
+PACKAGES = (
+    "fedge",
+    *(f"fedge_{part}" for part in ("core", "agent", "learning", "export", "coordinator", "gateway", "sim")),
+)
 LONGEST = 1 << 16  # bytes of a stray line; a longer one is logged in parts
 END = f"{secrets.token_hex()}\n".encode()  # a line that nobody else writes
 

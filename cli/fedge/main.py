@@ -26,6 +26,8 @@ COORDINATOR_EXTRA = {
     "bokeh",
     "prometheus_client",
     "tornado",
+    "scipy",
+    "dp_accounting",
 }
 
 for module in iter_modules(commands.__path__):

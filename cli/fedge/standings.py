@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 from fedge import display, scores
 from fedge_coordinator.comparison import sheet
@@ -129,8 +130,8 @@ def _choices(found: Comparison) -> list[str]:
             chosen.setdefault((row.method, describe(row.settings)), []).append(row)
 
     def validation(rows: list[Row]) -> str:
-        values = [row.result.validation[found.metric] for row in rows if row.result.validation]
-        return score(found.metric, sum(values) / len(values)) if values else ""
+        values = [row.result.validation[found.metric] for row in rows if found.metric in row.result.validation]
+        return score(found.metric, fmean(values)) if values else ""
 
     rows = [
         (*key, validation(chosen[key]), listed(list(dict.fromkeys(row.fold for row in chosen[key])), 3))

@@ -32,7 +32,7 @@ def run_to_end(store: Store, run: int | None, watcher: Watcher | None) -> int:
     for news, _ in looks(store, f"run {number}"):
         if news:
             with store.transaction(writes=False):
-                state, entries = store.run(number).state, store.history(number)[known:] if watcher else []
+                state, entries = store.run(number).state, [*store.entries(number, known)] if watcher else []
             known += len(entries)
             if watcher:
                 watcher(state, entries)

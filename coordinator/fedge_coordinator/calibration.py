@@ -17,7 +17,7 @@ from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
 from fedge_coordinator.scheduling import schedule
 from fedge_coordinator.scheduling.closing import Closing
-from fedge_coordinator.scheduling.pacing import Slot, Timetable
+from fedge_coordinator.scheduling.pacing import Slot, for_most
 from fedge_coordinator.scheduling.selection import drawn
 from fedge_core import tensors
 from fedge_core.errors import printable
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 TEMPLATE, PROGRAM, GIVEN = "calibration/template", "calibration/program", "calibration/given"  # blobs
 DEVICES = 200  # that are enough
 FEWEST = 100  # validation samples, below which a point of accuracy is less than one of them
-QUORUM, PATIENCE = 0.8, 30.0  # once this share of the devices has answered, the rest have about so many seconds in all
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class CalibratedRun(Run):
         able = [name for name in phase.cohort if not state.members[name].problem]
         state.state, state.detail, phase.deadline = "running", "", state.job.training.deadline
         self._given = compress(tensors.dump(self._tensors)) if self._tensors else b""
-        self._timetable = Timetable(phase.deadline, max(1, int(QUORUM * len(able))), PATIENCE, None)
+        self._timetable = for_most(len(able), phase.deadline)
         self._closing = Closing(phase, self.assignments, now)
         for name in able:
             self._give(name, phase.cohort[name], Slot(), now)

@@ -1,6 +1,9 @@
 """The coordinator's state, as plain records. What the store holds is exactly these, and a run's tensors."""
 
-from collections.abc import Callable
+import itertools
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -279,6 +282,17 @@ class RunState(Struct, kw_only=True):
     @property
     def finished(self) -> bool:
         return self.state in ("done", "failed")
+
+
+def new_series() -> int:
+    return secrets.randbits(31) | 1 << 31
+
+
+def confusion_of_all(confusions: Iterable[Confusion]) -> Confusion:
+    cells = Counter[tuple[int, int]]()
+    for true, answer, count in itertools.chain.from_iterable(confusions):
+        cells[true, answer] += count
+    return [(*cell, count) for cell, count in sorted(cells.items())]
 
 
 # Told of each checkpoint, with the phases that it finished.

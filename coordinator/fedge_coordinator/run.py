@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 
-from fedge_coordinator import books, divergence, forgetting
+from msgspec.structs import replace as changed
+
+from fedge_coordinator import books, divergence, forgetting, tasks
 from fedge_coordinator.aggregation.aggregate import BlewUp
 from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.delivery import Delivery
 from fedge_coordinator.lineage import WORKING, Blobs, Diverged, Lineage
 from fedge_coordinator.privacy import bounds, budget, consent, noising
-from fedge_coordinator.privacy.accounts import budget_for
 from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, Entry, Member, RunState
 from fedge_coordinator.scheduling import pacing, schedule
@@ -143,25 +144,8 @@ class Run:
             return None
         if part:
             return part
-        assignment.task = Task(
-            serial=assignment.serial,
-            instead_of=hello.serial if hello.serial > assignment.serial else None,
-            run=state.number,
-            series=state.series,
-            round=assignment.round,
-            plan=assignment.plan,
-            seed=state.job.seed,
-            hyper=self._learner.hyper(assignment.round) if assignment.plan == "train" else {},
-            counted=member.counted,
-            program=variant.digest,
-            base=base,
-            model=state.model,
-            allowance=assignment.slot.allowance,
-            given=self._given,
-            bound=bounds.of_round(state, self._learner, assignment.round) if assignment.plan == "train" else None,
-            charge=budget.of_task(state, name),
-            budget=budget_for(state, name, assignment.plan),
-        )
+        task = tasks.full(state, name, assignment, hello, variant.digest, self._learner)
+        assignment.task = changed(task, base=base, given=self._given)
         return assignment.task, assignment.attached
 
     def expected(self, name: str, serial: int) -> Task | None:
@@ -337,9 +321,7 @@ class Run:
                 self.expel(name)
 
     def _give(self, name: str, plan: PlanName, slot: Slot, now: float) -> None:
-        phase, due = self.state.phase, inf
-        if slot.seconds:
-            due = now + pacing.overdue_after(slot.seconds)
+        phase, due = self.state.phase, now + pacing.overdue_after(slot.seconds or inf)
         self.assignments.give(name, Assignment(phase.serial, phase.round, plan, self._lineage.model, slot, now, due))
 
     def _call_up(self, now: float) -> None:

@@ -28,7 +28,6 @@ from fedge_core.requests import Asks, Finding
 from fedge_core.room import lacks_room
 from fedge_core.tenancy import is_occupied, occupying
 
-IMPORT = "import/"  # starts the name of a blob that holds a file which the user's model imports
 DEVICE = "name, domain, ticket, key, revoked, expires"  # the columns of a `Device`
 ONE_AT_A_TIME = "a folder is for one at a time, and `fedge submit` sends a job to a coordinator"
 
@@ -192,11 +191,8 @@ class Store:
 
     def standings(self) -> dict[str, Standing]:
         """What each device last said of its releases."""
-        rows, decoder = (
-            self._db.execute("SELECT name, standing FROM devices WHERE standing IS NOT NULL"),
-            msgpack.Decoder(Standing),
-        )
-        return {name: decoder.decode(record) for name, record in rows}
+        rows = self._db.execute("SELECT name, standing FROM devices WHERE standing IS NOT NULL")
+        return {name: msgpack.decode(record, type=Standing) for name, record in rows}
 
     def set_standings(self, standings: Mapping[str, Standing]) -> None:
         rows = ((msgpack.encode(standing), name) for name, standing in standings.items())
@@ -352,5 +348,9 @@ class Store:
         return dict(self._db.execute(query, (number,)))
 
     def history(self, number: int) -> list[Entry]:
-        rows = self._db.execute("SELECT record FROM history WHERE run = ? ORDER BY rowid", (number,))
-        return [msgpack.decode(record, type=Entry) for (record,) in rows]
+        return list(self.entries(number))
+
+    def entries(self, number: int, start: int = 0) -> Iterator[Entry]:
+        """A run's history from this place on, one at a time: a large fleet's is too long to hold."""
+        query = "SELECT record FROM history WHERE run = ? ORDER BY rowid LIMIT -1 OFFSET ?"
+        return (msgpack.decode(record, type=Entry) for (record,) in self._db.execute(query, (number, start)))

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from fedge_coordinator.continual import cycles
 from fedge_coordinator.database import FILE
+from fedge_coordinator.programs.sources import imports_in
 from fedge_coordinator.several.parts import blobs_of
-from fedge_coordinator.store import IMPORT, Store
+from fedge_coordinator.store import Store
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
 from fedge_core.job.continual import Continual
@@ -116,9 +117,8 @@ def imported(store: Store, number: int, job: Job) -> dict[str, str]:
     state, blobs, found = store.run(number).state, store.blobs(number), dict[str, str]()
     for model in state.models or [""]:
         folder = Path(job.parts.get(model, job).model.file).parent
-        own = (blobs_of(model, blobs) if model else blobs).items()
-        kept = ((name.removeprefix(IMPORT), text) for name, text in own if name.startswith(IMPORT))
-        found |= {str(folder / name): sha256(text).hexdigest() for name, text in kept}
+        own = imports_in(blobs_of(model, blobs) if model else blobs)
+        found |= {str(folder / name): sha256(text).hexdigest() for name, text in own.items()}
     return found
 
 

@@ -21,6 +21,7 @@ from fedge_coordinator.store import Store
 from fedge_core.channel import Channel
 from fedge_core.errors import FedgeError
 from fedge_core.release import Bounds
+from rollouts import put_out
 
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 INVARIANTS = (
@@ -268,7 +269,7 @@ class World:
 
     def deploy(self, board, _):
         with suppress(FedgeError):  # another is with its canaries
-            deploying.deploy(self.store, *releases.release(board.random.randrange(3)), self.boards, Bounds())
+            put_out(self.store, releases.release(board.random.randrange(3)), self.boards, Bounds())
         self.coordinator.call("tick")
 
     def roll_back(self, *_):

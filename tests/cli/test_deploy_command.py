@@ -7,10 +7,9 @@ from click.testing import CliRunner
 
 from fedge import FedgeError, Fleet, display, rollouts, waiting
 from fedge.main import app
-from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core.release import Bounds
-from rollouts import Boards, release_of, threshold, write_table
+from rollouts import Boards, put_out, release_of, threshold, write_table
 from sites import TOP
 
 
@@ -48,7 +47,7 @@ def test_a_mistake_is_named_before_anything_is_exported(tmp_path, option, said):
 def test_a_wait_ends_when_the_coordinator_stays_away_and_the_decision_keeps(tmp_path, monkeypatch):
     monkeypatch.setattr(waiting, "RESTART", 0.1)
     with Store(tmp_path, create=True) as store:
-        state = deploying.deploy(store, *release_of(threshold(0)), (), Bounds())
+        state = put_out(store, release_of(threshold(0)), (), Bounds())
         with pytest.raises(FedgeError, match="goes on when it is started again"):
             rollouts._followed(store, state, True, None)
     said = command("status", "--dir", tmp_path).stdout

@@ -22,18 +22,6 @@ def private(epsilon=4, privacy=(), **sections):
     return toys.job(privacy=privacy, **{"model": {"name": "auto", "args": {}}} | sections)
 
 
-@pytest.fixture(scope="module")
-def graphs(tmp_path_factory):
-    return tmp_path_factory.mktemp("graphs")
-
-
-@pytest.fixture
-def folder(tmp_path, graphs):
-    (tmp_path / TOP).mkdir(mode=0o700)
-    (tmp_path / TOP / "graphs").symlink_to(graphs)
-    return tmp_path / TOP
-
-
 @pytest.fixture
 def fleet(folder, waves):
     with Sites(folder.parent, waves, {name: name for name in (*TRAINERS, "unseen")}) as sites:

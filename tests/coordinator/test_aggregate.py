@@ -21,14 +21,20 @@ def update(a, b):
     return encode_pieces(pieces, layout_of({"model/a": np.array(a, "f"), "model/b": MODEL["model/b"]}))
 
 
+def add(aggregate, samples, data):
+    aggregate.count(aggregate.read(samples, data), {})
+
+
 ONE = Grid(0.5, np.array([3]), np.array([2]))
 
 
 def test_changes_in_any_form_are_averaged_by_samples():
     aggregate = Aggregate(PROGRAM, "train", MODEL, 2)
-    aggregate.add({"train": 10}, update([5, 1], ONE))
-    aggregate.add(
-        {"train": 30}, update([1, -3], Factors(2.0, np.array([1], "u1"), np.array([[1, 2]]), np.array([[1, -1]])))
+    add(aggregate, {"train": 10}, update([5, 1], ONE))
+    add(
+        aggregate,
+        {"train": 30},
+        update([1, -3], Factors(2.0, np.array([1], "u1"), np.array([[1, 2]]), np.array([[1, -1]]))),
     )
     totals = aggregate.totals()
     assert (totals["model/a"].tolist(), totals["model/b"].tolist()) == ([1, -3], [[1.5, -1.5], [3, -2.75]])
@@ -51,9 +57,9 @@ def test_changes_in_any_form_are_averaged_by_samples():
 )
 def test_a_bad_update_is_refused_whole(samples, data):
     aggregate = Aggregate(PROGRAM, "train", MODEL, 2)
-    aggregate.add({"train": 10}, update([5, 1], ONE))
+    add(aggregate, {"train": 10}, update([5, 1], ONE))
     with pytest.raises(PeerError):
-        aggregate.add({"train": samples}, data)
+        add(aggregate, {"train": samples}, data)
     assert (aggregate.samples, aggregate.totals()["model/a"].tolist()) == ({"train": 10}, [4, 0])
 
 

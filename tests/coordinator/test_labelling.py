@@ -3,7 +3,7 @@ import time
 import pytest
 
 from fedge import FedgeError, Fleet
-from fedge_coordinator.labelling import moment, read_spans
+from fedge_coordinator.spans import moment, read_spans
 from fedge_coordinator.store import Store
 from fedge_core.requests import Coverage, Finding
 

@@ -45,18 +45,6 @@ def after(fleet, round):
     return lambda: (run := fleet.nodes[TOP].machine.run) and run.state.round >= round
 
 
-@pytest.fixture(scope="module")
-def graphs(tmp_path_factory):
-    return tmp_path_factory.mktemp("graphs")
-
-
-@pytest.fixture
-def folder(tmp_path, graphs):
-    (tmp_path / TOP).mkdir(mode=0o700)
-    (tmp_path / TOP / "graphs").symlink_to(graphs)
-    return tmp_path / TOP
-
-
 @pytest.fixture
 def fleet(folder, waves):
     with Sites(folder.parent, waves, {name: name for name in (*TRAINERS, "unseen")}) as sites:

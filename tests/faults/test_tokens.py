@@ -15,7 +15,6 @@ from fedge_agent.machine import Joined, Refused
 from fedge_agent.service import settled_identity
 from fedge_agent.state import StateFolder
 from fedge_coordinator import expiry, service
-from fedge_coordinator.releases import deploying
 from fedge_coordinator.store import Store
 from fedge_core.channel import Channel
 from fedge_core.envelope import DeviceEnvelope, Kind, kind_of
@@ -24,6 +23,7 @@ from fedge_core.messages import Refusal
 from fedge_core.release import Bounds
 from fedge_core.tokens import Token
 from processes import eventually
+from rollouts import put_out
 
 DAY, NOW = 86400, 1_800_000_000
 
@@ -89,7 +89,7 @@ def test_a_transfer_that_is_under_way_ends_with_the_boards_place(tmp_path, how):
         topic.boot(joined=False)
         topic.passes = lambda _, frame: kind_of(frame) is not Kind.WANT
         with Store(tmp_path) as store:
-            deploying.deploy(store, *release_of(threshold(0, ballast=100_000)), [NAME], Bounds(), [NAME])
+            put_out(store, release_of(threshold(0, ballast=100_000)), [NAME], Bounds(), [NAME])
         topic.wait(1)
         want, topic.passes = topic.recorded[-1], lambda direction, _: direction == "up"
 

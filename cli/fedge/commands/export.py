@@ -22,10 +22,9 @@ def export(fleet: Fleet, output: Path, run: int | None, model: str | None, **opt
     """Write a run's model as one checked ONNX file, with a model card beside it."""
     from fedge.card import path_of
 
-    one = model is not None
-    for path in (
-        [fleet.export(output, run, model=model, **options)]
-        if one
-        else fleet.export_all(output, run, **options).values()
-    ):
+    if model is None:
+        paths = [*fleet.export_all(output, run, **options).values()]
+    else:
+        paths = [fleet.export(output, run, model=model, **options)]
+    for path in paths:
         print(f"wrote {path} ({display.size(path.stat().st_size)}) and {path_of(path)}")

@@ -10,7 +10,8 @@ from msgspec import json
 from fedge import display
 from fedge.api import Fleet
 from fedge.commands import FLEET, JSON, PATH, WAITING, app, print_lines
-from fedge_coordinator.labelling import Labelled, read_spans
+from fedge_coordinator.labelling import Labelled
+from fedge_coordinator.spans import read_spans
 from fedge_core.errors import FedgeError, listed
 
 

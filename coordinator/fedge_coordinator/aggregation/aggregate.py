@@ -59,13 +59,8 @@ class Aggregate:
         """No honest result is longer, in bytes."""
         return 2 * sum(map(nbytes, self.layout.values())) + (64 << 10)
 
-    def add(self, samples: Mapping[Split, int], data: bytes, terms: Terms | None = None) -> Tensors:
-        """Returns the device's own sums. All of its uploads count, or none: a `PeerError` changes nothing."""
-        self.count(contribution := self.read(samples, data, terms), {})
-        return contribution.own
-
     def read(self, samples: Mapping[Split, int], data: bytes, terms: Terms | None = None) -> Contribution:
-        """Raises `PeerError` if the uploads are unusable."""
+        """Raises `PeerError` if the uploads are unusable. Nothing changes until they are counted."""
         terms = terms or self._plain
         plan = terms.program.plans[self._name]
         layout = plan.upload_layout(terms.program.layout)

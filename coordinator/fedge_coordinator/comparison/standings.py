@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from fedge_coordinator.comparison.folds import Folds
 from fedge_coordinator.comparison.records import (
@@ -17,6 +18,7 @@ from fedge_coordinator.comparison.records import (
     Standing,
     error,
 )
+from fedge_coordinator.records import confusion_of_all
 from fedge_core.errors import listed
 from fedge_core.job import Job
 from fedge_core.tasks import TASKS, TaskName
@@ -69,11 +71,8 @@ def _table(rows: Sequence[Row], metric: str, seeds: Sequence[int]) -> Table:
 def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, task: TaskName) -> Standing:
     domains = {domain: float(scores.mean()) for domain, scores in table.items()}
     worst = max(domains, key=lambda domain: error(metric, domains[domain]))
-    sizes, confusion = dict[str, int](), Counter[tuple[int, int]]()
-    for row in rows:
-        for domain, scored in row.result.domains.items():
-            sizes[domain] = scored.samples
-            confusion.update({(true, answer): count for true, answer, count in scored.confusion})
+    scored = [item for row in rows for item in row.result.domains.items()]
+    sizes = {domain: each.samples for domain, each in scored}
     seeds = sorted({row.seed for row in rows})
     done = [row.result for row in rows if row.result.state == "done"]
     costs = done or [row.result for row in rows]
@@ -90,7 +89,7 @@ def _standing(rows: Sequence[Row], table: Table, reference: Table, metric: str, 
             for name in (*TASKS[task].metrics, metric)
             if (scores := _table(rows, name, seeds))
         },
-        confusion=[(*cell, count) for cell, count in sorted(confusion.items())],
+        confusion=confusion_of_all(each.confusion for _, each in scored),
         difference=_difference(table, reference, metric),
         trials=len(rows),
         failed=len(rows) - len(done),
@@ -130,10 +129,8 @@ def margin(differences: NDArray[np.float64]) -> float | None:
 
 
 def student(freedom: float) -> float:
-    """Student's two-sided quantile. With t = √freedom · tan(a), the density of a is cos(a) ** (freedom - 1)."""
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return float(np.sqrt(freedom) * np.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:])))
+    """Student's two-sided quantile."""
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
 def _doubts(
@@ -152,7 +149,9 @@ def _doubts(
             yield f"{name} has no score on {listed(unscored)}, so its figures cannot be set beside the others'"
         if len(tried[name]) < budget and name not in (*design.untuned, *BASELINES):
             yield f"{name} has only {len(tried[name])} of {budget} settings to try"
-        if len(tried[name]) > 1 and any(row.result.trained and not row.result.validation for row in own):
+        if len(tried[name]) > 1 and any(
+            row.result.trained and design.metric not in row.result.validation for row in own
+        ):
             yield f"{name}: some trials had too little validation data to choose by, and took the first settings"
         if name not in BASELINES:
             yield from _edges(name, [row for row in rows if row.method == name])

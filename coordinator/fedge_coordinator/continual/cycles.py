@@ -4,7 +4,6 @@ The first cycle is also stored as it was prepared, and each later one is a copy 
 """
 
 import logging
-import secrets
 from collections.abc import Mapping
 from hashlib import sha256
 from math import ceil
@@ -14,7 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from fedge_coordinator.continual.record import Cycles, save, stored
-from fedge_coordinator.records import RunState, Score
+from fedge_coordinator.records import RunState, Score, new_series
 from fedge_coordinator.store import Store
 from fedge_core.job.continual import Continual
 from fedge_core.job_file import RUN_PREFIX
@@ -102,7 +101,7 @@ def begin(store: Store) -> int | None:
             return None
         blobs = store.blobs(PATTERN)
         state = msgpack.decode(blobs.pop(STATE), type=RunState)
-        state.series, state.cycle = secrets.randbits(31) | 1 << 31, cycles.count
+        state.series, state.cycle = new_series(), cycles.count
         state.job = replace(state.job, continual=cycles.settings)
         if cycles.base:
             _go_on_from(store.run(cycles.base).state, store.blobs(cycles.base), state, blobs)

@@ -1,11 +1,9 @@
 """The store, as the dashboard reads it."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct, msgpack
 
-from fedge_coordinator.records import Entry
 from fedge_coordinator.store import Store
 
 
@@ -31,11 +29,3 @@ class Reader(Store):
         """The number and job of each of the user's latest runs, the latest first."""
         rows = self._db.execute("SELECT number, record FROM runs WHERE NOT trial ORDER BY number DESC LIMIT ?", (most,))
         return [(number, msgpack.decode(record, type=_Heading).job.name) for number, record in rows]
-
-    def entries(self, run: int, start: int = 0) -> Iterator[Entry]:
-        """A run's history from this place on, one at a time: a large fleet's is too long to hold."""
-        query, decoder = (
-            "SELECT record FROM history WHERE run = ? ORDER BY rowid LIMIT -1 OFFSET ?",
-            msgpack.Decoder(Entry),
-        )
-        return (decoder.decode(record) for (record,) in self._db.execute(query, (run, start)))

@@ -14,7 +14,7 @@ from fedge_coordinator.dashboard.devices import Row, rows
 from fedge_coordinator.dashboard.measures import Measure, measures_of
 from fedge_coordinator.dashboard.reader import Reader
 from fedge_coordinator.database import FILE
-from fedge_coordinator.records import Confusion, RunState, Score
+from fedge_coordinator.records import Confusion, RunState, Score, confusion_of_all
 from fedge_coordinator.status import Status, status
 from fedge_core.errors import FedgeError
 from fedge_core.tasks import TASKS
@@ -113,10 +113,6 @@ class Viewer:
 
 def _run(state: RunState, course: Course) -> RunView:
     job, holdout, kind = state.job, state.holdout or Score(0, {}, 0), TASKS[state.job.data.task]
-    pooled = Counter[tuple[int, int]]()
-    for cells in holdout.confusions.values():
-        for true, answer, count in cells:
-            pooled[true, answer] += count
     training, measures = job.training, measures_of(state)
     settings = [
         *(() if state.models else (job.model.title, f"{state.parameters:,} parameters")),
@@ -133,7 +129,7 @@ def _run(state: RunState, course: Course) -> RunView:
         classes=tuple(map(str, job.data.classes)),
         holdout=tuple(job.evaluation.holdout),
         sizes=holdout.sizes,
-        confusion=[(*cell, count) for cell, count in sorted(pooled.items())],
+        confusion=confusion_of_all(holdout.confusions.values()),
         confusions=holdout.confusions if sum(map(len, holdout.confusions.values())) <= MOST_CELLS else {},
         curves=course.curves(),
         timeline=list(course.spans),

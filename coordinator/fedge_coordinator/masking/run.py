@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from fedge_coordinator import books
+from fedge_coordinator import books, tasks
 from fedge_coordinator.aggregation.ledger import Ledger
 from fedge_coordinator.calibration import CalibratedRun, Judge
 from fedge_coordinator.masking import rules
 from fedge_coordinator.masking.census import TOO_CLOSE, Census
 from fedge_coordinator.masking.circle import Abandoned, Circle, Record, drawn
 from fedge_coordinator.masking.ledger import MaskedLedger
-from fedge_coordinator.privacy import bounds, budget
+from fedge_coordinator.privacy import bounds
 from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import Device, RunState
 from fedge_coordinator.run import Checkpoint
@@ -71,7 +71,7 @@ class MaskedRun(CalibratedRun):
             self._session, phase.cohort = None, {}
 
     def task(self, name: str, hello: Hello, now: float) -> tuple[Task | Part, list[bytes]] | None:
-        state, session, assignment = self.state, self._session, self.assignments.held[name]
+        session, assignment = self._session, self.assignments.held[name]
         if not session or not (circle := self._circles.get(assignment.plan)):
             return None
         terms, attached = circle.question(name)
@@ -81,21 +81,8 @@ class MaskedRun(CalibratedRun):
             assignment.task = replace(found[0], masking=terms)
             return assignment.task, found[1]
         assignment.attached = [attached]
-        assignment.task = Task(
-            serial=assignment.serial,
-            instead_of=hello.serial if hello.serial > assignment.serial else None,
-            run=state.number,
-            series=state.series,
-            round=assignment.round,
-            plan=assignment.plan,
-            seed=0,
-            hyper={},
-            counted=state.members[name].counted,
-            program=session.programs[name],
-            base=state.model,
-            model=state.model,
-            masking=terms,
-            charge=budget.of_task(state, name),
+        assignment.task = replace(
+            tasks.bare(self.state, name, assignment, hello, session.programs[name]), masking=terms
         )
         return assignment.task, assignment.attached
 

@@ -11,14 +11,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedge_coordinator.programs import footprint
 from fedge_coordinator.programs.drafts import Draft
+from fedge_coordinator.programs.sources import stored_source
 from fedge_coordinator.programs.variants import Lacking, Rung, Stock, Wish
-from fedge_coordinator.store import IMPORT
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job
 from fedge_core.plan import Form, Needs, Program, pack_program
 from fedge_learning.forms import layers_in_order, narrowings, require_corners
 from fedge_learning.network import Network
-from fedge_learning.source import Source, blamed_on_model, importing
+from fedge_learning.source import blamed_on_model, importing
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,7 @@ class Ladder:
     def __init__(self, job: Job, blobs: Mapping[str, bytes], cache: Path) -> None:
         self._job, self._cache, self._stock = job, cache, Stock(blobs)
         self._main = self._stock.main.program
-        imports = {name.removeprefix(IMPORT): text for name, text in blobs.items() if name.startswith(IMPORT)}
-        self._source = Source(Path(job.model.file), blobs["source"], imports) if job.model.file else None
+        self._source = stored_source(job, blobs)
         with importing(self._source):
             self._network = Network(self._job, self._source)
             self._network.require(self._main.behaviour)

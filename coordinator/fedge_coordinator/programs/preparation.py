@@ -1,6 +1,5 @@
 """Builds what a new run starts with: its first model, and the compiled program for its devices."""
 
-import secrets
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -14,9 +13,9 @@ from fedge_coordinator.programs.freezing import freeze
 from fedge_coordinator.programs.inheritance import from_run, job_of
 from fedge_coordinator.programs.new_classes import against_forgetting, still_known
 from fedge_coordinator.programs.quantizing import calibration_for
-from fedge_coordinator.records import RunState
+from fedge_coordinator.programs.sources import as_blobs
+from fedge_coordinator.records import RunState, new_series
 from fedge_coordinator.several.preparing import prepare_several
-from fedge_coordinator.store import IMPORT
 from fedge_core import tensors
 from fedge_core.backbone import blob_name, function_digest
 from fedge_core.codec import encode_pieces
@@ -55,7 +54,7 @@ def _prepare_one(asked: Job, earlier: tuple[Path, int] | None, cache: Path) -> t
     if backbone and cut:
         blobs |= dict(zip(map(blob_name, backbone.parts), cut.parts, strict=True))
     if source:
-        blobs |= {"source": source.text} | {IMPORT + name: text for name, text in source.imports.items()}
+        blobs |= as_blobs(source)
     return state, blobs
 
 
@@ -107,7 +106,7 @@ def _prepare(
         known=still_known(parent, job) if parent else set(),
         earlier=parent.stints if parent else (),
         budget=budget.opened(job, parent),
-        series=secrets.randbits(31) | 1 << 31,
+        series=new_series(),
         model=sha256(model).digest(),
         chain=[None],
     )

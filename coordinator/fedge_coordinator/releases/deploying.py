@@ -108,18 +108,6 @@ def _require_canaries_for_each(store: Store, audience: Audience, canaries: Seque
         raise FedgeError(f"name a canary for each model; none has {listed(bare)}, as `fedge status` shows")
 
 
-def deploy(
-    store: Store,
-    manifest: Manifest,
-    parts: Sequence[bytes],
-    taught: Collection[str],
-    bounds: Bounds | None,
-    canaries: Sequence[str] = (),
-    holdout: Sequence[str] = (),
-) -> RolloutState:
-    return deploy_models(store, {"": Made(manifest, parts, taught)}, None, bounds, canaries, holdout)
-
-
 def deploy_models(
     store: Store,
     made: Mapping[str, Made],

@@ -13,9 +13,9 @@ from msgspec import json
 from fedge_coordinator.calibration import GIVEN, TEMPLATE
 from fedge_coordinator.lineage import stored_model
 from fedge_coordinator.programs.quantizing import traced
+from fedge_coordinator.programs.sources import stored_source
 from fedge_coordinator.records import RunState
 from fedge_coordinator.releases.kits import compiled, kit_of
-from fedge_coordinator.store import IMPORT
 from fedge_core import tensors
 from fedge_core.backbone import blob_name, weights_of
 from fedge_core.errors import FedgeError
@@ -34,7 +34,7 @@ from fedge_learning.fitting import ways_of
 from fedge_learning.network import Network
 from fedge_learning.novelty import WHITENING
 from fedge_learning.predictor import Predictor
-from fedge_learning.source import Source, blamed_on_model, importing
+from fedge_learning.source import blamed_on_model, importing
 from fedge_learning.tasks.detection import Unordered
 
 Precision = Literal["float32", "float16", "int8"]
@@ -66,8 +66,7 @@ def _exported(
     if not state.calibration.knows_novelty:
         arrays.pop(WHITENING, None)
     values = {name: torch.tensor(value) for name, value in arrays.items()}
-    imports = {name.removeprefix(IMPORT): text for name, text in blobs.items() if name.startswith(IMPORT)}
-    source = Source(Path(job.model.file), blobs["source"], imports) if job.model.file else None
+    source = stored_source(job, blobs)
 
     with importing(source), blamed_on_model("the model cannot be exported", source):
         network = Network(job, source)

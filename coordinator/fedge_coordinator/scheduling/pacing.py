@@ -20,6 +20,7 @@ GRACE = 1.2  # times its planned length that a round waits for those who should 
 LIMIT, SLACK = 3.0, 1.0  # a round or a task is overdue after this many times its planned length, and these seconds
 UPLOAD_SHARE = 0.4  # of a task's time, beyond which a slow link's update is cut down
 MIN_SIZE = 0.25  # of a usual update's bytes
+QUORUM, PATIENCE = 0.8, 30.0  # once this share of the devices has answered, the rest have about so many seconds in all
 FULL = Allowance()
 
 
@@ -59,6 +60,11 @@ class Timetable:
     quorum: float = inf  # answers with which it closes sooner:
     earliest: float = 0.0  # from this time, if all who should be on time have answered
     planned: float | None = 0.0  # and from this time in any case; None if the first answers are to tell
+
+
+def for_most(devices: int, deadline: float) -> Timetable:
+    """For a phase that can do without its stragglers."""
+    return Timetable(deadline, max(1, int(QUORUM * devices)), PATIENCE, None)
 
 
 def length(forecasts: Iterable[Forecast]) -> float | None:

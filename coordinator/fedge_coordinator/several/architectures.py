@@ -15,6 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from fedge_coordinator.aside import aside
 from fedge_coordinator.records import Chosen, Device, RunState
 from fedge_coordinator.run import Checkpoint
 from fedge_coordinator.scheduling import schedule
@@ -102,7 +103,7 @@ class MixedRun(SeveralRun):
                 if (sums := [audition.answers[device].own for device in sorted(audition.answers)])
             }
             self._auditions = {}
-            self._making = self._outfit.aside(lambda: {name: make() for name, make in orders.items()})
+            self._making = aside(lambda: {name: make() for name, make in orders.items()}, waits=self._outfit.waits)
         if not self._making.done():
             return False
         made, self._making, state.chosen = self._making.result(), None, Chosen(state.round)

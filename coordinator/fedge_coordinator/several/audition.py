@@ -8,13 +8,11 @@ from fedge_coordinator.aggregation.ledger import Answer
 from fedge_coordinator.records import Device, Phase, RunState
 from fedge_coordinator.run import Checkpoint, Run
 from fedge_coordinator.scheduling.closing import Closing
-from fedge_coordinator.scheduling.pacing import Slot, Timetable
+from fedge_coordinator.scheduling.pacing import Slot, Timetable, for_most
 from fedge_coordinator.several.outfit import Outfit
 from fedge_coordinator.several.strand import Strand
 from fedge_core.errors import printable
 from fedge_core.messages import Failure, Hello
-
-QUORUM, PATIENCE = 0.8, 30.0  # unless the schedule is `sync`: once this share has answered, the rest have so long
 
 
 class Audition(Run):
@@ -56,7 +54,7 @@ class Audition(Run):
         self._whole.phase.serial = phase.serial = self._whole.phase.serial + 1
         self._timetable, self._closing = Timetable(training.deadline), Closing(phase, self.assignments, now)
         if training.schedule != "sync" and not self._awaited:
-            self._timetable = Timetable(training.deadline, max(1, int(QUORUM * len(phase.cohort))), PATIENCE, None)
+            self._timetable = for_most(len(phase.cohort), training.deadline)
         self._lookout.looked(now, len(phase.cohort))
         for name in phase.cohort:
             self._give(name, "probe", Slot(), now)

@@ -1,18 +1,14 @@
 """What a run with several models needs that takes torch, a disk or a thread, and so is handed to it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from threading import Thread
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from fedge_coordinator.calibration import Judge
 from fedge_coordinator.programs.variants import Variants
 from fedge_coordinator.records import RunState
 from fedge_core.learner import Learner
 from fedge_core.tensors import Tensors
-
-T = TypeVar("T")
 
 
 class Teacher(Protocol):
@@ -33,17 +29,3 @@ class Outfit:
     teacher: Callable[[RunState, Mapping[str, bytes]], Teacher]
     judge: Judge
     waits: bool  # for slow work, as a simulation does, where it takes no virtual time
-
-    def aside(self, work: Callable[[], T]) -> Future[T]:
-        def do() -> None:
-            try:
-                done.set_result(work())
-            except Exception as error:
-                done.set_exception(error)
-
-        done = Future[T]()
-        if self.waits:
-            do()
-        else:
-            Thread(target=do, daemon=True).start()
-        return done

@@ -1,12 +1,11 @@
 """The whole run's entry for a phase, from its models'. Scores come from the pooled sums, and are no means of scores."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from fedge_coordinator.aggregation.ledger import Ledger
-from fedge_coordinator.records import Device, Entry, RunState, Score
+from fedge_coordinator.records import Device, Entry, RunState, Score, confusion_of_all
 from fedge_coordinator.scheduling import schedule, timings
 from fedge_core import tensors
 from fedge_core.learner import Learner
@@ -60,17 +59,13 @@ def _held_out(shares: Sequence[Share], learner: Learner, round: int, missing: tu
     scores = [share.entry.holdout for share in shares if share.entry.holdout]
     if not (names := sorted({domain for share in shares for domain in share.domains})):
         return Score(round, {}, 0, missing=missing) if missing else None
-    cells = {domain: Counter[tuple[int, int]]() for domain in names}
-    for score in scores:
-        for domain, confusion in score.confusions.items():
-            cells[domain].update({(row, column): count for row, column, count in confusion})
     return Score(
         round,
         learner.metrics(_added(sums for share in shares for sums in share.domains.values())),
         sum(score.samples for score in scores),
         {domain: learner.metrics(_added(share.domains.get(domain) for share in shares)) for domain in names},
         missing,
-        {domain: [(*cell, count) for cell, count in sorted(cells[domain].items())] for domain in names},
+        {domain: confusion_of_all(score.confusions.get(domain, []) for score in scores) for domain in names},
         {domain: sum(score.sizes.get(domain, 0) for score in scores) for domain in names},
     )
 

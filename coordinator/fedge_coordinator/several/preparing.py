@@ -6,16 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fedge_coordinator.programs.sources import stored_source
 from fedge_coordinator.records import RunState
 from fedge_coordinator.several.parts import Part, in_use, stored_as
 from fedge_coordinator.several.run import digest_of
-from fedge_coordinator.store import IMPORT, Store
+from fedge_coordinator.store import Store
 from fedge_core.errors import JobError, listed
 from fedge_core.job import Job
 from fedge_core.job.several import MAIN, Teaching
 from fedge_core.job_file import RUN_PREFIX, model_named
 from fedge_core.plan import unpack_program
-from fedge_learning.source import Source
 from fedge_learning.teaching import JobTeacher
 
 SHARE = 0.5  # of teaching, by default
@@ -56,9 +56,7 @@ def prepare_several(asked: Job, earlier: Earlier, prepare: Callable[[Job, Earlie
 
 
 def teacher_of(state: RunState, blobs: Mapping[str, bytes]) -> JobTeacher:
-    imports = {name.removeprefix(IMPORT): text for name, text in blobs.items() if name.startswith(IMPORT)}
-    file = state.job.model.file
-    return JobTeacher(state.job, Source(Path(file), blobs["source"], imports) if file else None)
+    return JobTeacher(state.job, stored_source(state.job, blobs))
 
 
 def _with_teaching(job: Job) -> tuple[Job, tuple[str, ...]]:

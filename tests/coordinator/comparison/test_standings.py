@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import toys
+from fedge.standings import report
 from fedge_coordinator.comparison.records import Design, Result, Row, Scored
 from fedge_coordinator.comparison.standings import margin, student, summed_up
 
@@ -32,6 +34,18 @@ def test_standings_are_means_over_seeds_and_then_domains_of_the_chosen_trials():
     assert (mine.difference.mean, mine.difference.error_ratio, mine.difference.wins) == pytest.approx((0.25, 0.375, 1))
     assert (found.reference, fedavg.difference) == ("fedavg", None)
     assert "1 of 4 chosen trials failed" in found.notes[0]
+
+
+def test_a_metric_that_validation_lacks_is_noted_and_left_blank(tmp_path):
+    """As AUROC is, where only the held-out domains have labelled anomalies."""
+    tried = [row("mine", "a", 0, 0.9), row("mine", "a", 0, 0.8, chosen=False)]
+    rows = [
+        replace(each, settings={"training.lr": lr}, result=replace(each.result, trained=True, validation={"loss": 1.0}))
+        for each, lr in zip(tried, (0.1, 0.2), strict=True)
+    ]
+    lines = report(summed_up(toys.job(), DESIGN, {"a": ("a",)}, rows, True, []), tmp_path)
+    assert ["mine", "training.lr=0.1", "a"] in [line.split() for line in lines]
+    assert any("too little validation data to choose by" in line for line in lines)
 
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (8, 2.306), (30, 2.042), (1000, 1.962)])

@@ -21,7 +21,7 @@ def fleet_of(tmp_path_factory):
         return sites
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedge_coordinator.several.outfit.Thread", lambda target, daemon: SimpleNamespace(start=target))
+        patch.setattr("fedge_coordinator.aside.Thread", lambda target, daemon: SimpleNamespace(start=target))
         yield make
     for sites in made:
         sites.close()
