@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedge_core.encoding import encoding_of
 from fedge_core.errors import FedgeError, listed
 
 MAX_BYTES = 256 << 20
@@ -30,7 +31,7 @@ def read_sheet(path: Path, meanings: Mapping[str, str], needed: Sequence[str]) -
         if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise FedgeError(f"{path} is over {MAX_BYTES >> 20} MiB; give it in parts")
     try:
-        lines = io.StringIO(data.decode("utf-8-sig"), newline="").readlines()
+        lines = io.StringIO(data.decode(encoding_of(data)), newline="").readlines()
     except UnicodeDecodeError:
         raise FedgeError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
     for number, line in enumerate(lines[:HEADER_LINES], 1):

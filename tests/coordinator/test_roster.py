@@ -35,8 +35,9 @@ def devices(folder):
         "domain\tname\nKöln\tpump 1\n\t007\n",
     ],
 )
-def test_a_list_is_the_same_however_it_was_saved(tmp_path, text):
-    (tmp_path / "list.csv").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_list_is_the_same_however_it_was_saved(tmp_path, text, encoding):
+    (tmp_path / "list.csv").write_bytes((text.lstrip("\ufeff") if encoding == "utf-16" else text).encode(encoding))
     assert read_roster(tmp_path / "list.csv") == ({"pump 1": "Köln", "007": None}, {})
 
 

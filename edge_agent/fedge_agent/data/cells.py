@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from io import StringIO
+from io import StringIO, TextIOWrapper
 from itertools import islice
 from typing import TYPE_CHECKING, TextIO
 
@@ -15,6 +15,7 @@ from fedge_agent.data.blocks import Block, Grid
 from fedge_agent.data.header import MOST_TITLE_LINES, SEPARATORS, Header
 from fedge_agent.data.notes import Notes
 from fedge_agent.data.sources import Source
+from fedge_core.encoding import encoding_of
 from fedge_core.names import fold
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def opened(source: Source) -> Iterator[Text]:
     opener = gzip.open if source.name.lower().endswith(".gz") else open
     with source.reading():
         try:
-            with opener(source.path, "rt", encoding="utf-8-sig") as file:
+            with opener(source.path, "rb") as raw, TextIOWrapper(raw, encoding_of(raw.peek(2))) as file:
                 yield Text(file, source)
         except UnicodeDecodeError:
             raise source.error('is not UTF-8 text; save it as "CSV UTF-8"') from None

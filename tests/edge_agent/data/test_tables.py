@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from fedge_agent.data import cells
@@ -106,8 +108,17 @@ def test_the_first_row_of_a_file_with_no_header_stays_on_the_board(write, series
     )
 
 
-def test_text_in_another_encoding_is_refused(tmp_path, series, refusal):
-    (tmp_path / "pump.csv").write_text(CLEAN, encoding="utf-16")
+@pytest.mark.parametrize("order", ["le", "be"])
+@pytest.mark.parametrize(("name", "pack"), [("pump.txt", bytes), ("pump.csv.gz", gzip.compress)])
+def test_excels_unicode_text_reads_like_utf_8(tmp_path, series, listed, order, name, pack):
+    text = "\ufeff" + CLEAN.replace(",", "\t").replace("\n", "\r\n")
+    (tmp_path / name).write_bytes(pack(text.encode(f"utf-16-{order}")))
+    data = load(tmp_path, series(), 0)
+    assert (listed(data.all), data.notes) == (SAMPLES, ())
+
+
+def test_an_encoding_that_would_have_to_be_guessed_is_refused(tmp_path, series, refusal):
+    (tmp_path / "pump.csv").write_text(CLEAN.replace("run", "läuft"), encoding="cp1252")
     assert "pump.csv: is not UTF-8" in refusal(tmp_path, series()).public
 
 
