@@ -90,7 +90,7 @@ def test_nothing_crosses_a_link_outside_its_devices_hours(tmp_path, waves, monke
 
 def test_a_run_that_would_wait_for_ever_says_so(tmp_path, waves):
     job = toys.job(training={"min_devices": 3, "deadline": 1})
-    with pytest.raises(FedgeError, match="simulated minutes the run is still waiting for training devices: 2 of 3"):
+    with pytest.raises(FedgeError, match="simulated minutes the run is still waiting for training devices: 2 of the 3"):
         toys.run(tmp_path, waves, job, link=lambda name, _: [] if name == "d0" else [0.01])
 
 

@@ -81,7 +81,7 @@ def obstacle(
     if unknown := sorted(training.only - devices.keys()):
         return f'waiting for "{unknown[0]}", which training.only names, to be enrolled', inf
     if (ready := sum(trains(name, devices[name].domain) for name in online)) < training.devices_needed:
-        return f"waiting for training devices: {ready} of {training.devices_needed} are online", inf
+        return f"waiting for training devices: {ready} of the {training.devices_needed} needed are online", inf
     wanted = (device for device in enrolled if device.domain in holdout or trains(device.name, device.domain))
     absent = [device for device in wanted if device.name not in online]
     # One that has never joined is being set up. And `sync` must not start with whoever happens to be quick.
