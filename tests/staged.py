@@ -51,7 +51,7 @@ def rounds(folder, count=1, left_out=None):
         store.save_run(state, {}, entries, members=())
 
 
-def finish(folder, failure=""):
+def finish(folder, failure="", majority=0.5):
     """The first held-out domain has 9 of 10 right, and the second 6 of 10."""
     with Store(folder, durable=False) as store:
         state = store.run().state
@@ -59,7 +59,8 @@ def finish(folder, failure=""):
         first, second = state.job.evaluation.holdout
         domains = {first: {"accuracy": 0.9}, second: {"accuracy": 0.6}}
         confusions = {first: [(0, 0, 5), (1, 0, 1), (1, 1, 4)], second: [(0, 0, 1), (0, 1, 4), (1, 1, 5)]}
-        state.holdout = Score(state.round, {"accuracy": 0.75}, 20, domains, (), confusions, {first: 10, second: 10})
+        pooled = {"accuracy": 0.75, "majority": majority}
+        state.holdout = Score(state.round, pooled, 20, domains, (), confusions, {first: 10, second: 10})
         totals = state.model, state.bytes_up, state.bytes_down, state.seconds + 1
         store.save_run(state, {}, [Entry("score", state.round, (), {}, None, state.holdout, *totals)], members=())
 
@@ -74,7 +75,7 @@ def deploy(folder, releases):
         store.set_standings({name: Standing(1, 1, 1, number, bytes(32)) for name, number in releases.items()})
 
 
-def compare(folder, best="default"):
+def compare(folder, best="default", reference="fedavg"):
     """It beats fedavg by 10 points, give or take 2."""
 
     def standing(north, south, difference, traffic):
@@ -84,8 +85,9 @@ def compare(folder, best="default"):
         own = {"domains": {"north": north, NASTY: south}, "worst_domain": NASTY, "confusion": [(0, 0, 3), (0, 1, 1)]}
         return compared.Standing(difference=difference, **own, **figures, **costs)
 
-    ahead = compared.Difference(0.1, 0.02, 2, 2, 0.5)
-    standings = {best: standing(1.0, 0.8, ahead, 3e6), "fedavg": standing(0.9, 0.7, None, 2e6)}
+    ahead = compared.Difference(0.1, 0.02, 2, 2, 0.5) if reference != best else None
+    behind = None if ahead else compared.Difference(-0.1, 0.02, 0, 2, 2.0)
+    standings = {best: standing(1.0, 0.8, ahead, 3e6), "fedavg": standing(0.9, 0.7, behind, 2e6)}
     failed = compared.Row(
         "fedavg", "north", "", 0, {"training.lr": 1}, False, compared.Result(state="failed", reason=NASTY)
     )
@@ -96,7 +98,7 @@ def compare(folder, best="default"):
         classes=("a", "b"),
         folds={"north": ("north",), NASTY: (NASTY,)},
         seeds=(0,),
-        reference="fedavg",
+        reference=reference,
         standings=standings,
         rows=[failed],
         notes=(),

@@ -41,6 +41,8 @@ def summary(status: Status) -> list[str]:
     if status.state == "done" and (kind := _pooled(status.validation)) and _is_trivial(status.validation, kind):
         remedy = "" if kind is TASKS["anomaly"] else "; try a lower training.lr"
         lines.append(f"warning     this is no better than always {kind.trivial}{remedy}")
+    elif status.state == "done" and (kind := _pooled(status.holdout)) and _is_trivial(status.holdout, kind):
+        lines.append(f"warning     on the held-out domains this is no better than always {kind.trivial}")
     return lines
 
 

@@ -28,3 +28,9 @@ def test_a_held_out_score_is_shown_though_masks_hide_its_domains():
         "held out    accuracy 80.00%, macro F1 70.00%, loss 0.500 (round 3)",
         "baseline    accuracy 25.00% held out, by always answering the commonest class",
     ]
+
+
+@pytest.mark.parametrize(("accuracy", "warned"), [(0.26, True), (0.28, False)])
+def test_a_model_that_has_learnt_but_does_not_hold_on_unseen_domains_is_warned_of(accuracy, warned):
+    *_, last = scores.summary(Status(state="done", validation=POOLED, holdout=POOLED | {"accuracy": accuracy}))
+    assert last.startswith("warning     on the held-out domains this is no better than always answering") == warned

@@ -103,12 +103,29 @@ def test_ten_thousand_devices_are_searched_sorted_and_filtered_a_page_at_a_time(
         assert names.all_inner_texts() == ["pump77", "pump9001"]
 
 
+@pytest.mark.parametrize(("majority", "warnings"), [(0.5, 0), (0.75, 1)])
+def test_a_held_out_score_that_takes_no_model_is_marked(browser, tmp_path, majority, warnings):
+    staged.rounds(staged.fleet(tmp_path, {"pump": member()}), 3)
+    staged.finish(tmp_path, majority=majority)
+    with tab(browser) as page:
+        page.goto(Fleet(tmp_path).report(tmp_path / "report.html").as_uri())
+        assert page.locator(".answer").nth(1).inner_text().count("No better than always") == warnings
+
+
+def test_the_best_method_is_given_with_its_lead_also_where_it_is_the_reference(browser, tmp_path):
+    staged.compare(tmp_path, reference="default")
+    with tab(browser) as page:
+        page.goto(Fleet(tmp_path).report(tmp_path / "report.html").as_uri())
+        assert "+10.0 points against fedavg: better" in page.locator(".answer").first.inner_text()
+
+
 def test_a_comparison_has_a_report(browser, tmp_path):
     staged.compare(tmp_path, best=NASTY)
     with tab(browser) as page:
         page.goto(Fleet(tmp_path).report(tmp_path / "report.html").as_uri())
         assert NASTY in page.locator(".banner").inner_text()
         assert answers(page) == [NASTY, NASTY, "fedavg"]
+        assert "+10.0 points against fedavg: better" in page.locator(".answer").first.inner_text()
         cells = page.locator(".list tbody tr").first.locator("td").all_inner_texts()
         assert cells[1:8] == ["90.0%", "10.0", "80.0%", "+10.0 ± 2.0", "2 of 2", "better", "3\xa0MB"]
         assert tooltip(page, "Each method's score", 0.3, 20) == [NASTY, f"{NASTY}\n80.0%", "Mean\n90.0%"]

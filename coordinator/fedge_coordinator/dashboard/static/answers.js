@@ -39,13 +39,20 @@ function fittedLine(way, run, scores, words) {
   return scores[name] != null && `${words}: ${score(run.measures[name], scores[name])}`;
 }
 
+/** What the trivial answer scores on the same samples, and a warning if the model does no better. */
+function baselineOf(run, scores, name) {
+  const [measure, now] = [run.measures[name], scores[name]];
+  const baseline = name === run.metrics[0] ? scores[run.baseline] : null;
+  const trivial = baseline != null && (measure.share ? now < baseline + MARGIN : now > (1 - MARGIN) * baseline);
+  return [baseline, trivial && ["warn", `No better than always ${run.trivial}`]];
+}
+
 function learning({ status, run }) {
   const name = leading(run, status.validation);
   const now = status.validation[name];
   if (now == null) return { lines: [status.round ? "There is no validation score." : "No model has been scored yet."] };
-  const [measure, baseline] = [run.measures[name], name === run.metrics[0] ? status.validation[run.baseline] : null];
+  const [measure, [baseline, trivial]] = [run.measures[name], baselineOf(run, status.validation, name)];
   const first = run.curves.validation.find((point) => name in point.metrics);
-  const trivial = baseline != null && (measure.share ? now < baseline + MARGIN : now > (1 - MARGIN) * baseline);
   let trend = `On validation, at round ${status.validation_round}`;
   if (first && first.round < status.validation_round) {
     const then = first.metrics[name];
@@ -53,7 +60,7 @@ function learning({ status, run }) {
     const tone = errorOf(measure, now) < errorOf(measure, then) && !trivial ? "good" : "warn";
     trend = [tone, `${words} ${score(measure, then)} at round\u00a0${first.round}`];
   }
-  const against = trivial && status.validation_round ? ["warn", `No better than always ${run.trivial}`] : null;
+  const against = trivial && status.validation_round ? trivial : null;
   const own = fittedLine("personal", run, status.validation, "With each device's own model");
   const floor = baseline != null && `Without a model: ${score(measure, baseline)}`;
   return { value: score(measure, now), unit: measure.title, lines: [trend, own, against ?? floor] };
@@ -81,6 +88,7 @@ function holding(view) {
   const then = run.curves.validation.findLast((point) => point.round === status.holdout_round)?.metrics[name];
   const when = status.holdout_round === status.round ? "" : `, at round ${status.holdout_round}`;
   const lines = [
+    status.holdout_round > 0 && baselineOf(run, status.holdout, name)[1],
     then == null
       ? `Held out${when}`
       : `${gap(measure, now - then)}${measure.share ? " points" : ""} against validation${when}`,

@@ -108,11 +108,18 @@ function winners({ comparison, baselines }, measure) {
   const [first, top] = best((each) => errorOf(measure, each.mean));
   const [safest, safe] = best((each) => errorOf(measure, each.worst));
   const [cheapest, cheap] = best((each) => each.bytes || Infinity);
-  const [tone, word] = top.difference ? verdictOf(top.difference, measure) : [];
-  const doubt = top.failed || comparison.standings[comparison.reference]?.failed ? ", with failed trials" : "";
-  const against = top.difference && [
+  // Differences are from the reference. Where that is itself the best, it is held against the next best.
+  const others = methods.filter(([, each]) => each.difference);
+  const [next, near] = others.length ? best((each) => errorOf(measure, each.mean), others) : [];
+  const [rival, lead] =
+    first === comparison.reference
+      ? [next, near && { ...near.difference, mean: -near.difference.mean }]
+      : [comparison.reference, top.difference];
+  const [tone, word] = lead ? verdictOf(lead, measure) : [];
+  const doubt = top.failed || comparison.standings[rival]?.failed ? ", with failed trials" : "";
+  const against = lead && [
     tone,
-    `${gap(measure, top.difference.mean)}${measure.share ? " points" : ""} against ${comparison.reference}: ${word}${doubt}`,
+    `${gap(measure, lead.mean)}${measure.share ? " points" : ""} against ${rival}: ${word}${doubt}`,
   ];
   return [
     [
