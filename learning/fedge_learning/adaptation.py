@@ -20,7 +20,7 @@ from fedge_core.plan import START
 from fedge_learning import tuning
 from fedge_learning.front import MEAN, MEL_MEAN, MEL_STD, STD
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine
+from fedge_learning.routine import Routine, once, summed
 
 # Sums over the samples, with a row for the model before a change and one for the model after it.
 MIXES, VOTES = "local/adapt/mixes", "local/adapt/votes"
@@ -75,7 +75,7 @@ def adaptation(network: Network, job: Job) -> tuple[Routine, list[str]]:
                 SURE_ONES: torch.stack([sure.sum(), (sure * (votes[0] * votes[1]).sum(1)).sum()]),
             }
 
-        return tuning.adding(name, weigh, sums, MOST)
+        return summed(name, weigh, sums, "train").unsent.staged(most=MOST)
 
     def settle(tensors: Named) -> dict[str, Tensor]:
         votes, keep = tensors[VOTES][0], normalizing.stands(tensors)
@@ -98,9 +98,9 @@ def adaptation(network: Network, job: Job) -> tuple[Routine, list[str]]:
         return {name: torch.where(doubt > 0, tensors[START + name], tensors[name]) for name in names} | {DOUBT: doubt}
 
     routine = Routine(tensors={MIX: torch.ones(classes), DOUBT: torch.zeros(())}) + normalizing.routine
-    routine += weighing("adapt_try", normalizing.tensors) + tuning.once("adapt_settle", settle)
+    routine += weighing("adapt_try", normalizing.tensors) + once("adapt_settle", settle)
     routine += tuning.descent("adapt", network, job, network.trained, loss, STEPS, PACE * tuning.usual_lr(job))
-    return routine + weighing("adapt_check", network.trained) + tuning.once("adapt_conclude", conclude), names
+    return routine + weighing("adapt_check", network.trained) + once("adapt_conclude", conclude), names
 
 
 def _size(scores: Tensor) -> Tensor:
@@ -146,5 +146,5 @@ def _normalizing(network: Network, job: Job) -> _Normalizing:
         level, spread = own(tensors)
         return ((level * level + spread.log() ** 2).mean() > GROSS**2) & _agrees(tensors, GROSS_AGREEMENT)
 
-    measuring = tuning.adding("adapt_moments", moments, {MOMENTS: torch.zeros(3, shape[0])}, MOST)
-    return _Normalizing(measuring + tuning.once("adapt_input", move), [mean, std], stands)
+    measuring = summed("adapt_moments", moments, {MOMENTS: torch.zeros(3, shape[0])}, "train").unsent.staged(most=MOST)
+    return _Normalizing(measuring + once("adapt_input", move), [mean, std], stands)

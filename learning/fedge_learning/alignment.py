@@ -17,6 +17,11 @@ def feature_count(network: Network, method: str) -> int:
     return head.in_features
 
 
+def directions(features: Tensor, floor: float = 1e-8) -> Tensor:
+    """Each row at a length of 1. `floor` is for a sample whose features are all zero."""
+    return features * ((features * features).sum(1, keepdim=True) + floor).rsqrt()
+
+
 def condition_count(network: Network, job: Job) -> int:
     return network.task.outputs if job.data.task == "classification" else 2
 

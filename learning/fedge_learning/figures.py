@@ -17,6 +17,11 @@ SIZES = OUTLINE + "sizes"  # [2, groups, columns]: known, logarithm of the size.
 RESOLUTION = 1e-6  # a spread below this share of a channel's mean is float32 rounding: the channel is constant
 
 
+def channel_count(data: Data) -> int:
+    """Of a survey, in which a regression's target comes after the input's."""
+    return data.sample_shape[0] + (data.task == "regression")
+
+
 def columns(data: Data) -> list[str]:
     """What is outlined. A category's index has no unit, nor has a pixel, and the channels of arrays count as one."""
     inputs = ["the data"] if data.kind == "arrays" else data.channels

@@ -14,7 +14,7 @@ from fedge_learning import tuning
 from fedge_learning.choice import methods_of
 from fedge_learning.method import needs_classes
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine
+from fedge_learning.routine import Routine, once, summed
 
 COUNTS = "local/finetune/counts"
 PRESENT = 3  # samples of a class, below which the global model speaks for it
@@ -60,10 +60,10 @@ def finetuning(network: Network, job: Job) -> tuple[Routine, list[str]]:
         left = task.answers(tensors, before)[0] * (1 - present)
         return torch.mean((1 - left.sum(1)) * losses - (left * logs).sum(1))
 
-    routine = Routine(tensors=offsets) + tuning.once("own_layers", own) if offsets else Routine()
+    routine = once("own_layers", own, offsets) if offsets else Routine()
     routine += tuning.restating("own_statistics", network, statistics)
     if names and not needs_classes(job):
-        routine += tuning.adding("own_classes", counts, {COUNTS: torch.zeros(classes)}, COUNTED)
+        routine += summed("own_classes", counts, {COUNTS: torch.zeros(classes)}, "train").unsent.staged(most=COUNTED)
     if names:
         lr = settings.lr or tuning.usual_lr(job)
         routine += tuning.descent("finetune", network, job, names, loss, settings.steps, lr)

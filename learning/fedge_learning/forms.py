@@ -19,13 +19,12 @@ from fedge_core.plan import Form, PlanName, corner
 from fedge_learning import rounds
 from fedge_learning.learner import example_batch, routines
 from fedge_learning.models import BUILT_IN
-from fedge_learning.network import MODEL, Network
+from fedge_learning.network import MIXING, MODEL, Network, hooked
 from fedge_learning.routine import Routine
 from fedge_learning.seeding import seeded
 from fedge_learning.source import Source
 
 WIDTHS, DIVISORS = ("widths", "hidden"), (2, 4, 8)  # of built-in models
-MIXING = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 ACROSS_FEATURES = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
 SCALER = 0.5
 
@@ -94,10 +93,8 @@ def require_corners(whole: Network, job: Job, source: Source | None, narrower: d
         x = _probe(job, whole)
         # These layers would take the zeros into their means.
         layers = [m for network in (whole, part) for m in network.module.modules() if isinstance(m, ACROSS_FEATURES)]
-        hooks = [layer.register_forward_hook(lambda _, inputs, __: inputs[0]) for layer in layers]
-        found, expected = whole(large, x, train=False)[0], part(small, x, train=False)[0]
-    for hook in hooks:
-        hook.remove()
+        with hooked(layer.register_forward_hook(lambda _, inputs, __: inputs[0]) for layer in layers):
+            found, expected = whole(large, x, train=False)[0], part(small, x, train=False)[0]
     # Biases can swamp what a deep model makes of its input, so the samples' difference is compared too.
     if not all(
         (a - b).abs().max() <= 0.02 * b.abs().max() + 1e-6 * expected.abs().max()
@@ -142,11 +139,9 @@ def activation_bytes(network: Network, job: Job, *, train: bool) -> int:
         nonlocal largest
         largest = max(largest, output.nbytes if isinstance(output, Tensor) else 0)
 
-    hooks = [layer.register_forward_hook(see) for layer in network.module.modules()]
-    with seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda value: value):
+    hooks = hooked(layer.register_forward_hook(see) for layer in network.module.modules())
+    with hooks, seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda value: value):
         network(tensors, x, train=train, weights=weights)
-    for hook in hooks:
-        hook.remove()
     held = sum(size for place, size in saved.items() if place not in {value.data_ptr() for value in tensors.values()})
     passes = 3 if train and job.data.unlabelled else 1  # at most two views, beside the labelled batch
     return (passes * held + 3 * largest) // len(x)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedge_core.job import Job
 from fedge_core.job.personal import ADAPTED, PERSONAL
 from fedge_core.learner import Proposal, Tally
-from fedge_core.plan import PlanName, Split
+from fedge_core.plan import GLOBAL, START, PlanName, Split
 from fedge_core.tensors import Tensors
 from fedge_learning import (
     odd_units,
@@ -95,6 +95,12 @@ def example_batch(job: Job, model: Named) -> dict[str, Tensor]:
         "batch/y": task_of(job.data).example_labels(model, size, random),
         "batch/mask": (torch.arange(size) < max(1, size - 1)).float(),
     }
+
+
+def examples_for(job: Job, tensors: Named) -> dict[str, Tensor]:
+    """All that a plan's functions may read, but for its hyperparameters."""
+    starts = {START + name: value.clone() for name, value in tensors.items() if name.startswith(GLOBAL)}
+    return {**tensors, **starts, **example_batch(job, tensors)}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A torch module seen as a pure function of named tensors, with the job's front end before it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from functools import partial
 from math import prod
@@ -8,10 +9,12 @@ from math import prod
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils.hooks import RemovableHandle
 
 from fedge_core.errors import JobError
 from fedge_core.job import Job
 from fedge_core.pieces import Drawn
+from fedge_core.tensors import Array, Tensors
 from fedge_learning.front import INPUT, front_of
 from fedge_learning.models import build
 from fedge_learning.seeding import seeded
@@ -22,6 +25,24 @@ Named = Mapping[str, Tensor]
 Function = Callable[[Named], dict[str, Tensor]]
 
 MODEL = "model/"
+MIXING = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d  # the layers that mix channels
+
+
+def in_torch(values: Mapping[str, Array | float], prefix: str = "") -> dict[str, Tensor]:
+    return {prefix + name: torch.tensor(value) for name, value in values.items()}
+
+
+def in_numpy(tensors: Named) -> Tensors:
+    return {name: value.numpy() for name, value in tensors.items()}
+
+
+@contextmanager
+def hooked(handles: Iterable[RemovableHandle]) -> Iterator[None]:
+    """Takes these hooks off again."""
+    with ExitStack() as stack:
+        for handle in handles:
+            stack.enter_context(handle)
+        yield
 
 
 class Network:
@@ -99,10 +120,8 @@ class Network:
         linear: dict[nn.Module, str] = {m: name for name, m in self.module.named_modules() if isinstance(m, nn.Linear)}
         hooks = [layer.register_forward_hook(lambda layer, _, out: outputs.update({layer: out})) for layer in linear]
         self.module.eval()
-        with torch.no_grad():
+        with torch.no_grad(), hooked(hooks):
             scores = self.module(probe)
-        for hook in hooks:
-            hook.remove()
         if not isinstance(scores, Tensor) or scores.shape != (len(probe), *self.task.shape):
             found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
             raise JobError(

@@ -9,20 +9,17 @@ Training devices send each class's sum of sketches, and the sum of their product
 covariance. Then they count how far their validation samples lie, which sets the distance that is called 1.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedge_core.codings import Exact
 from fedge_core.job import Job
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES
 from fedge_core.tensors import Tensors
 from fedge_learning.front import STD, Features, Front, Table, front_of
 from fedge_learning.network import Named, Network
 from fedge_learning.passes import forward
-from fedge_learning.routine import Routine, summed
+from fedge_learning.routine import Routine, once, summed
 
 WHITENING, CENTRES = "novelty/whitening", "novelty/centres"
 MOMENTS = "local/novelty/moments"  # this stays on the device
@@ -113,8 +110,7 @@ def gathering(network: Network) -> Routine:
 
     passing = summed("sketch", moments, {MOMENTS: torch.zeros(groups, size, size, dtype=torch.float64)}, "train")
     results = {SUMS: torch.zeros(groups, size), PRODUCTS: torch.zeros(len(upper))}
-    uploads = tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in results)
-    return replace(passing, uploads=()) + Routine({"pool": conclude}, results, (Stage("pool"),), uploads)
+    return passing.unsent + once("pool", conclude, results).sending(results)
 
 
 def fitted(job: Job, totals: Tensors) -> Tensors:

@@ -7,14 +7,13 @@ as a glitch barely moves them: sizes are geometric means over the samples, and l
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.job import Data
 from fedge_core.learner import OUTLINE
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES
 from fedge_learning.figures import LEVELS, SIZES, columns
 from fedge_learning.front import LIMIT, MEAN, STD
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine, summed
+from fedge_learning.routine import Routine, once, summed
 from fedge_learning.survey import CENTRE, TIGHTNESS, no_bounds
 from fedge_learning.tasks.regression import TARGET_MEAN, TARGET_STD
 
@@ -71,12 +70,8 @@ def device(network: Network, data: Data) -> Routine:
 
     sums = {MOMENTS: torch.zeros(3, width).double(), LOGARITHMS: torch.zeros(2, groups, width + signal).double()}
     results = {LEVELS: torch.zeros(3, width), SIZES: torch.zeros(2, groups, width + signal)}
-    return Routine(
-        summed("outline", outline, sums, "train").functions | {"outlined": conclude},
-        sums | results | no_bounds(data),
-        (Stage("outline", "train"), Stage("outlined")),
-        tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in results),
-    )
+    ending = once("outlined", conclude, results | no_bounds(data)).sending(results)
+    return summed("outline", outline, sums, "train").unsent + ending
 
 
 def _within(x: Tensor, centre: Tensor, reach: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """A forward pass that also shows its features: the input of the model's last layer."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from fedge_core.errors import JobError
-from fedge_learning.network import Named, Network
+from fedge_learning.network import Named, Network, hooked
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,8 @@ class Pass:
 def watching_head(module: nn.Module, head: str | None) -> Iterator[list[Tensor]]:
     """Gathers the inputs of the layer of that name, if there is one."""
     seen: list[Tensor] = []
-    with ExitStack() as hooks:
-        if head is not None:
-            layer = module.get_submodule(head)
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: seen.append(given[0]), prepend=True))
+    layers = [] if head is None else [module.get_submodule(head)]
+    with hooked(one.register_forward_pre_hook(lambda _, given: seen.append(given[0]), prepend=True) for one in layers):
         yield seen
 
 

@@ -1,18 +1,14 @@
 """Validation under differential privacy. Each device splits one vote between right and wrong, by its own error."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.job import Data
 from fedge_core.learner import VERDICT
-from fedge_core.plan import Stage, Upload
 from fedge_core.tasks import TASKS
 from fedge_core.tensors import Tensors
 from fedge_learning.network import Named
-from fedge_learning.routine import Routine
+from fedge_learning.routine import Routine, once
 from fedge_learning.tasks import task_of
 from fedge_learning.tasks.regression import ERRORS, TARGET_STD
 
@@ -28,9 +24,8 @@ def device(scoring: Routine, data: Data) -> Routine:
             wrong = (errors / samples.clamp(min=1) / (WORST * tensors[TARGET_STD][0].double())).clamp(max=1)
         return {VERDICT: torch.stack([1 - wrong, wrong])}
 
-    upload = Upload(VERDICT, Exact(), "sum", "aggregate", "validation")
-    more = Routine({"verdict": verdict}, {VERDICT: torch.zeros(2, dtype=torch.float64)}, (Stage("verdict"),), (upload,))
-    return replace(scoring, uploads=()) + more
+    zeros = {VERDICT: torch.zeros(2, dtype=torch.float64)}
+    return scoring.unsent + once("verdict", verdict, zeros).sending(zeros, "validation")
 
 
 def metrics(data: Data, model: Tensors, verdicts: Tensors) -> dict[str, float]:

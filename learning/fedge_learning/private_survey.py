@@ -9,24 +9,21 @@ That narrows in on a level such as 1013 +- 5, as CoinPress does (Biswas et al., 
 shrunk by much. All of one voter's votes in a pass have a norm of at most 1.
 """
 
-from dataclasses import replace
 from math import sqrt
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.errors import listed
 from fedge_core.job import Data, Job
 from fedge_core.learner import VOTES, Proposal, Tally
-from fedge_core.plan import Stage, Upload
 from fedge_core.tensors import Array, Tensors
 from fedge_learning import scales, survey
-from fedge_learning.figures import MOMENTS
+from fedge_learning.figures import MOMENTS, channel_count
 from fedge_learning.front import LIMIT, MEAN, MEL_MEAN, MEL_STD, STD, Spectrogram
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine
+from fedge_learning.routine import Routine, once
 
 CENTRE, UNIT, PASSES = (f"shared/survey/{name}" for name in ("centre", "unit", "passes"))  # a unit of 0 is unknown
 SHIFTING = "shared/survey/shifting"  # 1 in a shift, and 0 in a size
@@ -44,13 +41,11 @@ def device(network: Network, data: Data) -> Routine:
         count, total, squares = tensors[MOMENTS]
         return {VOTES: ballots(total / count.clamp(min=1), squares / count.clamp(min=1), count > 0, tensors)}
 
-    return replace(survey.device(network, data), uploads=()) + Routine(
-        {"vote": vote}, unknown(data), (Stage("vote"),), (Upload(VOTES, Exact(), "sum", "aggregate", "train"),)
-    )
+    return survey.device(network, data).unsent + once("vote", vote, unknown(data)).sending([VOTES])
 
 
 def unknown(data: Data) -> dict[str, Tensor]:
-    channels = data.sample_shape[0] + (data.task == "regression")
+    channels = channel_count(data)
     shapes = {CENTRE: (channels,), UNIT: (channels,), PASSES: (1,), SHIFTING: (1,), VOTES: (channels, len(OCTAVES))}
     return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
 

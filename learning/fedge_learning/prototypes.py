@@ -7,21 +7,18 @@ until the model gives the same prototypes for those (distribution matching; Zhao
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedge_core.codings import Exact
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES, Stage
 from fedge_core.tensors import Tensors
 from fedge_learning.front import MEAN, STD, Front
-from fedge_learning.network import Named, Network
+from fedge_learning.network import MIXING, Named, Network, hooked
 from fedge_learning.routine import Routine
 
 SUMS, COUNTS = "local/prototypes/sums", "local/prototypes/counts"
-MIXING = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 WIDEST, MOST_SAMPLES = 512, 1024  # channels of a layer that is looked at; and samples of a device
 FAINT = 1e-4  # a variance, in those of the fleet's data
 EACH, MOST_EXAMPLES = 4, 256  # for a prototype; and made at a time
@@ -48,8 +45,7 @@ def device(network: Network) -> Routine:
         {"prototypes": add, "prototypes_withheld": withhold},
         sums,
         (Stage("prototypes", "train", most=MOST_SAMPLES), Stage("prototypes_withheld")),
-        tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in sums),
-    )
+    ).sending(sums)
 
 
 def examples(network: Network, model: Named, devices: Sequence[Tensors], seed: int) -> Tensors:
@@ -132,10 +128,9 @@ def _layers(network: Network, tensors: Named, x: Tensor) -> list[Tensor]:
     def see(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         given.setdefault(layer, inputs[0].movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs[0])
 
-    with ExitStack() as hooks:
-        for layer in network.module.modules():
-            if isinstance(layer, MIXING):
-                hooks.enter_context(layer.register_forward_pre_hook(see))
+    with hooked(
+        layer.register_forward_pre_hook(see) for layer in network.module.modules() if isinstance(layer, MIXING)
+    ):
         network(tensors, x, train=False)
     usable = (value for value in given.values() if len(value) == len(x) and value.shape[1] <= WIDEST)
     return [block for value in usable for block in (_level_and_swing(value) if value.ndim > 2 else (value,))]

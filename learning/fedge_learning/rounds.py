@@ -30,13 +30,14 @@ from fedge_learning.step import trained
 def device(network: Network, job: Job, parts: int = 1) -> Routine:
     """On a small board, `parts` of the job's batches stand for one batch of the other devices."""
     methods = methods_of(job)
-    hooks = [method.device(network, job, settings) for method, settings in methods if method.device]
-    for (method, _), each in zip((pair for pair in methods if pair[0].device), hooks, strict=True):
+    named = {method.name: method.device(network, job, settings) for method, settings in methods if method.device}
+    hooks = list(named.values())
+    for name, each in named.items():
         if each.augment and job.model.backbone:
-            raise JobError(f'training.method "{method.name}" changes images, and model.backbone leaves only features')
+            raise JobError(f'training.method "{name}" changes images, and model.backbone leaves only features')
     before, after = sum((each.before for each in hooks), Routine()), sum((each.after for each in hooks), Routine())
     if job.privacy.per_device:
-        _require_bounded(methods, hooks)
+        _require_bounded(methods, named)
     if not all(method.steps for method, _ in methods):
         return before + after
     if not network.trained:
@@ -52,7 +53,7 @@ def device(network: Network, job: Job, parts: int = 1) -> Routine:
         downlink=dict.fromkeys(sizes, down) | statistics,
     )
     if job.privacy.clips:
-        exchange += Routine({}, {CLIPPED: torch.zeros(1)}, (), (Upload(CLIPPED, Exact(), "sum", "aggregate", "train"),))
+        exchange += Routine(tensors={CLIPPED: torch.zeros(1)}).sending([CLIPPED])
     if job.privacy.per_sample:
         return before + private_step.steps(network, job, hooks) + exchange + after
     routine = before + steps_by_period(network, job, hooks, parts) + exchange + after
@@ -61,12 +62,12 @@ def device(network: Network, job: Job, parts: int = 1) -> Routine:
     return routine
 
 
-def _require_bounded(methods: list[tuple[Method[Any], Any]], hooks: list[Hooks]) -> None:
+def _require_bounded(methods: list[tuple[Method[Any], Any]], hooks: dict[str, Hooks]) -> None:
     refusal = 'training.method "{}" cannot go with privacy.epsilon: {}'
-    for (method, _), each in zip((pair for pair in methods if pair[0].device), hooks, strict=True):
+    for name, each in hooks.items():
         for upload in *each.before.uploads, *each.after.uploads:
             if (upload.reduce, upload.privacy) != ("mean", "update") or not upload.tensor.startswith(GLOBAL):
-                raise JobError(refusal.format(method.name, "it shares statistics, and the noise covers only weights"))
+                raise JobError(refusal.format(name, "it shares statistics, and the noise covers only weights"))
     for method, _ in methods:
         if method.weigh:
             raise JobError(refusal.format(method.name, "it weighs domains, and the noise needs all devices alike"))

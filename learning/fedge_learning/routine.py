@@ -1,6 +1,6 @@
 """What devices do in a phase, as torch functions and the stages that run them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedge_core.codings import Coding, Exact
 from fedge_core.plan import Split, Stage, Upload
-from fedge_learning.network import Function
+from fedge_learning.network import Function, Named
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,29 @@ class Routine:
         """With these fields of each stage changed."""
         return replace(self, stages=tuple(structs.replace(stage, **changes) for stage in self.stages))
 
+    @property
+    def unsent(self) -> "Routine":
+        """With nothing of it leaving the device."""
+        return replace(self, uploads=())
+
+    def sending(self, names: Iterable[str], over: Split = "train") -> "Routine":
+        """With these tensors uploaded too, exactly, to be added up over the devices."""
+        return self + Routine(uploads=tuple(Upload(name, Exact(), "sum", "aggregate", over) for name in names))
+
     def over(self, split: Split) -> "Routine":
         """The same functions, folded over another split."""
         stages = tuple(structs.replace(stage, over=stage.over and split) for stage in self.stages)
         return replace(self, stages=stages, uploads=tuple(structs.replace(each, over=split) for each in self.uploads))
 
 
+def once(name: str, function: Function, tensors: Named | None = None) -> Routine:
+    return Routine({name: function}, dict(tensors or {}), (Stage(name),))
+
+
 def summed(name: str, function: Function, sums: dict[str, Tensor], over: Split) -> Routine:
     """One pass over a split that adds up what `function` gives for each batch, and uploads the sums."""
 
-    def fold(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def fold(tensors: Named) -> dict[str, Tensor]:
         return {key: tensors[key] + value.to(sums[key].dtype) for key, value in function(tensors).items()}
 
-    uploads = tuple(Upload(key, Exact(), "sum", "aggregate", over) for key in sums)
-    return Routine({name: fold}, sums, (Stage(name, over),), uploads)
+    return Routine({name: fold}, sums, (Stage(name, over),)).sending(sums, over)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.job import Data, Job
 from fedge_core.learner import VOTES, Proposal, Tally
-from fedge_core.plan import Stage, Upload
+from fedge_core.plan import Stage
 from fedge_core.tensors import Array
+from fedge_learning.figures import channel_count
 from fedge_learning.network import Named
 from fedge_learning.private_survey import CENTRE, CLEAR, PASSES, REACH, UNIT, conclusion
 from fedge_learning.routine import Routine
@@ -29,8 +29,7 @@ BLURRED = 0.3  # noise on a mean vote, with which a pass would tell nothing
 
 
 def device(data: Data) -> Routine:
-    inputs = data.sample_shape[0]
-    channels = inputs + (data.task == "regression")
+    inputs, channels = data.sample_shape[0], channel_count(data)
 
     def vote(tensors: Named) -> dict[str, Tensor]:
         x, y, mask = tensors["batch/x"], tensors["batch/y"], tensors["batch/mask"]
@@ -47,10 +46,8 @@ def device(data: Data) -> Routine:
 
     shapes = {CENTRE: channels, UNIT: channels, PASSES: 1}
     first = {name: torch.zeros(size, dtype=torch.float64) for name, size in shapes.items()}
-    upload = Upload(VOTES, Exact(), "sum", "aggregate", "train")
-    return Routine(
-        {"vote": vote}, first | {VOTES: torch.zeros(channels, len(POWERS))}, (Stage("vote", "train"),), (upload,)
-    )
+    votes = {VOTES: torch.zeros(channels, len(POWERS))}
+    return Routine({"vote": vote}, first | votes, (Stage("vote", "train"),)).sending(votes)
 
 
 def _moments(raw: Tensor, centre: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedge_core.errors import JobError, nearest
 from fedge_core.job import Job, Section
 from fedge_core.job.section import Text
-from fedge_learning.network import Network
+from fedge_learning.network import Network, hooked
 
 Chance = Annotated[float, Meta(ge=0, le=1)]
 
@@ -93,8 +93,6 @@ def _feature_maps(network: Network) -> dict[str, torch.Size]:
     module = network.module
     hooks = [layer.register_forward_hook(partial(see, name)) for name, layer in module.named_modules()]
     module.eval()
-    with torch.no_grad():
+    with torch.no_grad(), hooked(hooks):
         module(torch.zeros(size, *network.front.shape, device=next(module.parameters(), torch.zeros(())).device))
-    for hook in hooks:
-        hook.remove()
     return {name: shape for name, shape in outputs.items() if shape and shape[1:].numel() > 1}

@@ -29,7 +29,7 @@ def briefly(scoring: Routine, task: Task) -> Routine:
 
     zeros = {name: torch.zeros_like(value) for name, value in brief(scoring.tensors).items()}
     uploads = tuple(Upload(name, Exact(), "mean", "aggregate", "validation") for name in zeros)
-    return replace(scoring, uploads=()) + Routine({"brief": brief}, zeros, (Stage("brief"),), uploads)
+    return scoring.unsent + Routine({"brief": brief}, zeros, (Stage("brief"),), uploads)
 
 
 def measured(training: Routine) -> Routine:

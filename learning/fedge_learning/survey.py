@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedge_core.job import Data
 from fedge_core.plan import MIN_SAMPLES, Stage
-from fedge_learning.figures import BANDS, CATEGORIES, MOMENTS, PRESENT, RESOLUTION, SAMPLES, SURVEY
+from fedge_learning.figures import BANDS, CATEGORIES, MOMENTS, PRESENT, RESOLUTION, SAMPLES, SURVEY, channel_count
 from fedge_learning.front import Spectrogram, Table
 from fedge_learning.network import Named, Network
 from fedge_learning.routine import Routine, summed
@@ -26,13 +26,11 @@ REPEATS = 2  # a large glitch can hide a smaller one
 
 
 def no_bounds(data: Data) -> dict[str, Tensor]:
-    channels = data.sample_shape[0] + (data.task == "regression")
-    return {name: torch.zeros(channels, dtype=torch.float64) for name in (CENTRE, TIGHTNESS)}
+    return {name: torch.zeros(channel_count(data), dtype=torch.float64) for name in (CENTRE, TIGHTNESS)}
 
 
 def device(network: Network, data: Data) -> Routine:
-    front, task, inputs = network.front, network.task, data.sample_shape[0]
-    channels = inputs + (data.task == "regression")
+    front, task, inputs, channels = network.front, network.task, data.sample_shape[0], channel_count(data)
     shapes = {MOMENTS: (3, channels), PRESENT: (channels,), SAMPLES: (task.group_count,)}
     if isinstance(front, Table) and front.sizes:
         shapes[CATEGORIES] = (sum(front.sizes),)

@@ -13,7 +13,7 @@ from fedge_core.plan import HYPER
 from fedge_core.tensors import Tensors, generator
 from fedge_learning import prototypes
 from fedge_learning.choice import methods_of
-from fedge_learning.network import Network
+from fedge_learning.network import Network, in_torch
 from fedge_learning.routine import Routine
 from fedge_learning.source import Source, blamed_on_model, importing
 from fedge_learning.step import steps
@@ -37,14 +37,14 @@ class JobTeacher:
     def examples(self, model: Tensors, devices: Sequence[Tensors], round: int) -> Tensors:
         seed = int(generator("examples", self._job.seed, round).integers(2**63))
         with torch.no_grad(), blamed_on_model("no examples can be made; set teaching.share = 0", self._source):
-            return prototypes.examples(self._network, _in_torch(model), devices, seed)
+            return prototypes.examples(self._network, in_torch(model), devices, seed)
 
     def credible(self, model: Tensors, examples: Tensors, known: Collection[int]) -> Tensors:
         """Less each class that the model knows from its own devices, and yet hardly ever sees in these examples.
 
         The sites then contradict each other, or the examples are poor.
         """
-        values, labels, kept = _in_torch(model), examples["y"], np.ones(len(examples["y"]), bool)
+        values, labels, kept = in_torch(model), examples["y"], np.ones(len(examples["y"]), bool)
         for label in set(known) & set(labels.tolist()):
             own = examples["x"][labels == label]
             with torch.no_grad():
@@ -55,15 +55,11 @@ class JobTeacher:
     def lesson(self, model: Tensors, examples: Tensors, hyper: Mapping[str, float], round: int, count: int) -> Tensors:
         """The change in the model's weights over so many steps."""
         random, size = generator("lesson", self._job.seed, round), self._job.training.batch_size
-        state = self._routine.tensors | _in_torch(model) | {"batch/mask": torch.ones(size)}
-        state |= {HYPER + name: torch.tensor(value) for name, value in hyper.items()}
+        state = self._routine.tensors | in_torch(model) | {"batch/mask": torch.ones(size)}
+        state |= in_torch(hyper, HYPER)
         with torch.no_grad(), torch.random.fork_rng(devices=[]), blamed_on_model("the model fails", self._source):
             torch.default_generator.manual_seed(int(random.integers(2**63)))
             for rows in random.integers(len(examples["y"]), size=(count, size)):
-                state |= _in_torch({f"batch/{name}": values[rows] for name, values in examples.items()})
+                state |= in_torch({f"batch/{name}": values[rows] for name, values in examples.items()})
                 state |= self._routine.functions["step"](state)
         return {name: state[name].detach().numpy() - model[name] for name in self._network.trained}
-
-
-def _in_torch(tensors: Tensors) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(value) for name, value in tensors.items()}

@@ -6,7 +6,6 @@ quantile, by the slope just below that.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from math import log
 from statistics import NormalDist
 
@@ -15,10 +14,9 @@ from torch import Tensor
 
 from fedge_core.fitting import ANSWER, DOUBT
 from fedge_core.job import Data, Job
-from fedge_core.plan import Stage
 from fedge_learning.histograms import BINS, HIGHEST, binned, quantile
 from fedge_learning.network import Named
-from fedge_learning.routine import Routine, summed
+from fedge_learning.routine import Routine, once, summed
 from fedge_learning.tasks.anomaly import SPREAD, THRESHOLD
 
 TRAINED, FRESH = "local/scores/train", "local/scores/validation"
@@ -79,6 +77,6 @@ def own(job: Job) -> Routine:
         far = quantile(tensors[TRAINED], 0.5) > FARTHEST * fleets[0]
         return {THRESHOLD: found.maximum(TIGHTEST * fleets), DOUBT: far.float()}
 
-    passes = replace(counting(lambda tensors: tensors[SCORE] * tensors[THRESHOLD]), uploads=())
+    passes = counting(lambda tensors: tensors[SCORE] * tensors[THRESHOLD]).unsent
     tensors = {SCORE: torch.ones(job.training.batch_size, 1), DOUBT: torch.zeros(())}
-    return passes + Routine({"own_threshold": refit}, tensors, (Stage("own_threshold"),))
+    return passes + once("own_threshold", refit, tensors)

@@ -77,16 +77,3 @@ def restating(name: str, network: Network, statistics: Collection[str]) -> Routi
         return {name: found[name] for name in statistics}
 
     return Routine({name: step}, {}, (Stage(name, "train", trains=True, steps=RESTATING),)) if statistics else Routine()
-
-
-def adding(name: str, function: Callable[[Named], dict[str, Tensor]], sums: dict[str, Tensor], most: int) -> Routine:
-    """One pass over at most so many of the samples to fit on, whose sums stay on the board."""
-
-    def fold(tensors: Named) -> dict[str, Tensor]:
-        return {key: tensors[key] + value for key, value in function(tensors).items()}
-
-    return Routine({name: fold}, sums, (Stage(name, "train", most=most),))
-
-
-def once(name: str, function: Callable[[Named], dict[str, Tensor]]) -> Routine:
-    return Routine({name: function}, {}, (Stage(name),))

@@ -3,19 +3,18 @@
 from functools import cached_property
 from pathlib import Path
 
-import torch
 from msgspec import json
 from msgspec.structs import replace
 from torch import Tensor
 
 from fedge_coordinator.programs import footprint
 from fedge_core.job import Evaluation, Job, Simulation
-from fedge_core.plan import GLOBAL, HYPER, START, Backbone, Form, Needs, Plan, Program
+from fedge_core.plan import GLOBAL, HYPER, Backbone, Form, Needs, Plan, Program
 from fedge_core.tensors import layout_of
 from fedge_export.compiler import compile_function
 from fedge_learning.forms import activation_bytes, routines_in, trained_part, with_batch
-from fedge_learning.learner import JobLearner, example_batch, routines
-from fedge_learning.network import Named, Network
+from fedge_learning.learner import JobLearner, examples_for, routines
+from fedge_learning.network import Named, Network, in_numpy, in_torch
 from fedge_learning.own_method import rehearse
 from fedge_learning.routine import Routine
 from fedge_learning.source import Source
@@ -41,7 +40,7 @@ class Draft:
     @cached_property
     def outline(self) -> Program:
         """The program without its graphs or its needs."""
-        job, corners = self.job, layout_of({name: value.numpy() for name, value in self._corners.items()})
+        job, corners = self.job, layout_of(in_numpy(self._corners))
         # Devices learn neither the coordinator's paths nor each other's names.
         backbone = folder.name if (folder := job.model.backbone_folder) else job.model.backbone
         told = replace(
@@ -56,7 +55,7 @@ class Draft:
             job=told,
             source=self._source.sha256 if self._source else None,
             behaviour=self._network.behaviour(),
-            layout=layout_of({name: value.numpy() for name, value in self._values.items()}),
+            layout=layout_of(in_numpy(self._values)),
             plans={
                 name: Plan(routine.stages, routine.uploads, corners if name == "train" else {})
                 for name, routine in self._plans.items()
@@ -96,6 +95,4 @@ class Draft:
         return replace(program, needs=needs | {"onnx": footprint.under_onnx(program)})
 
     def _examples(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        examples = values | {START + name: value.clone() for name, value in values.items() if name.startswith(GLOBAL)}
-        examples |= {HYPER + name: torch.tensor(value) for name, value in JobLearner(self.job, False).hyper(1).items()}
-        return examples | example_batch(self.job, values)
+        return examples_for(self.job, values) | in_torch(JobLearner(self.job, False).hyper(1), HYPER)

@@ -27,7 +27,7 @@ from fedge_learning.choice import settled
 from fedge_learning.forms import require_corners
 from fedge_learning.front import BACKBONE, MEAN
 from fedge_learning.learner import routines
-from fedge_learning.network import Network
+from fedge_learning.network import Network, in_numpy, in_torch
 from fedge_learning.private_recipe import advice
 from fedge_learning.routine import Routine
 from fedge_learning.source import Source, importing
@@ -72,7 +72,7 @@ def _prepare(
     if backbone:
         values[BACKBONE] = torch.tensor(list(function_digest(backbone)), dtype=torch.uint8)
     if blocks:
-        values |= {name: torch.tensor(value) for name, value in tensors.load(blocks).items()}
+        values |= in_torch(tensors.load(blocks))
     for number, narrower in enumerate(job.model.narrower, 1):
         try:
             require_corners(network, job, source, narrower)
@@ -92,7 +92,7 @@ def _prepare(
         found, mismatches = matching(network, read_weights(Path(job.model.weights))) if job.model.weights else ({}, [])
     values = with_firsts(values | found)
 
-    arrays = {name: value.numpy() for name, value in values.items()}
+    arrays = in_numpy(values)
     program = Draft(network, job, source, Form(), backbone).program(cache, values)
     layout = program.tensors(GLOBAL)
     if len(model := tensors.to_bytes(arrays, layout)) > MAX_MODEL:

@@ -15,7 +15,6 @@ from onnx import ModelProto
 from fedge_coordinator.calibration import PROGRAM, TEMPLATE, Finding
 from fedge_coordinator.records import Calibration, Candidate, RunState
 from fedge_coordinator.releases.fitness import cost
-from fedge_core.codings import Exact
 from fedge_core.errors import CompileError, FedgeError, first_line
 from fedge_core.job import Job
 from fedge_core.plan import (
@@ -28,7 +27,6 @@ from fedge_core.plan import (
     Program,
     Split,
     Stage,
-    Upload,
     pack_program,
 )
 from fedge_core.tasks import TASKS
@@ -42,7 +40,7 @@ from fedge_export.template import takes_any_batch, template_of
 from fedge_learning import novelty
 from fedge_learning.forms import with_batch
 from fedge_learning.learner import example_batch
-from fedge_learning.network import Named, Network
+from fedge_learning.network import Named, Network, in_numpy, in_torch
 from fedge_learning.predictor import Predictor
 from fedge_learning.routine import Routine
 from fedge_learning.tasks import task_of
@@ -130,8 +128,7 @@ def _for_int8(anatomy: Anatomy, job: Job, judge: bytes, errors: Array) -> Parts:
     }
 
     def summing(tensor: str, over: Split, *stages: Stage) -> Routine:
-        upload = Upload(tensor, Exact(), "sum", "aggregate", over)
-        return Routine({}, {name: torch.tensor(value) for name, value in zeros.items()}, stages, (upload,))
+        return Routine({}, in_torch(zeros), stages).sending([tensor], over)
 
     each_alone = (Stage("turn"), Stage("compare", "train", most=RANKED)) * len(anatomy.layers)
     return {
@@ -160,7 +157,7 @@ def _program(main: Program, batch: int, routines: dict[PlanName, Routine], graph
         main,
         job=with_batch(main.job, batch),
         behaviour=(),
-        layout=main.tensors(GLOBAL) | layout_of({name: value.numpy() for name, value in own.items()}),
+        layout=main.tensors(GLOBAL) | layout_of(in_numpy(own)),
         plans={name: Plan(routine.stages, routine.uploads) for name, routine in routines.items()},
         graphs=graphs,
         needs={"onnx": need, "torch": need},

@@ -31,7 +31,7 @@ from fedge_export.int8 import in_int8
 from fedge_export.probes import CHOSEN
 from fedge_export.sketch import folded
 from fedge_learning.fitting import ways_of
-from fedge_learning.network import Network
+from fedge_learning.network import Network, in_torch
 from fedge_learning.novelty import WHITENING
 from fedge_learning.predictor import Predictor
 from fedge_learning.source import blamed_on_model, importing
@@ -65,7 +65,7 @@ def _exported(
     arrays = stored_model(state, program, blobs) | (tensors.load(blobs[GIVEN]) if GIVEN in blobs else {})
     if not state.calibration.knows_novelty:
         arrays.pop(WHITENING, None)
-    values = {name: torch.tensor(value) for name, value in arrays.items()}
+    values = in_torch(arrays)
     source = stored_source(job, blobs)
 
     with importing(source), blamed_on_model("the model cannot be exported", source):

@@ -11,14 +11,14 @@ from fedge_core import tensors
 from fedge_core.errors import FedgeError, PeerError
 from fedge_core.fitting import FitPlan, Kit
 from fedge_core.job import Job
-from fedge_core.plan import GLOBAL, START, Program
+from fedge_core.plan import START, Program
 from fedge_core.release_check import check_release
 from fedge_core.tensors import Tensors, layout_of
 from fedge_export.compiler import compile_function
 from fedge_export.slots import baker_of
 from fedge_learning.fitting import Way
-from fedge_learning.learner import example_batch
-from fedge_learning.network import Named
+from fedge_learning.learner import examples_for
+from fedge_learning.network import Named, in_numpy
 from fedge_learning.routine import Routine
 
 SMALL = 256  # bytes of a tensor that is not worth looking for in the file
@@ -28,14 +28,13 @@ def compiled(ways: Sequence[Way], job: Job, main: Program, values: Named, cache:
     """The run's program, with the graphs and tensors of these ways in place of its own, and no plans."""
     whole = sum((way.routine for way in ways), Routine())
     held = {**whole.tensors, **values}
-    examples = held | {START + name: value.clone() for name, value in held.items() if name.startswith(GLOBAL)}
-    examples |= example_batch(job, held)
+    examples = examples_for(job, held)
     key = json.encode([main.job, main.source]).decode()
     graphs = {
         name: compile_function(function, examples, cache=cache, key=f"fit {name}{key}")
         for name, function in whole.functions.items()
     }
-    layout = layout_of({name: value.numpy() for name, value in held.items()})
+    layout = layout_of(in_numpy(held))
     return replace(main, behaviour=(), layout=layout, plans={}, downlink={}, graphs=graphs)
 
 

@@ -5,7 +5,6 @@ it in a pretrained encoder and decodes the restyled features to images. Here the
 encoder, and its restyled features go straight on to the next layer.
 """
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Literal
 
@@ -17,7 +16,7 @@ from fedge_core.learner import Proposal, Tally
 from fedge_core.plan import Stage
 from fedge_learning.bank import Bank, restocked
 from fedge_learning.method import Hooks, Method, State
-from fedge_learning.network import Named, Network
+from fedge_learning.network import Named, Network, hooked
 from fedge_learning.routine import Routine
 from fedge_learning.styles import EPSILON, Placed, needs_positions, restyled, style_of, styled_layers
 
@@ -42,9 +41,7 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
             terms = torch.stack([torch.ones_like(mean), mean, mean**2 + deviation**2], 1)
             sums[SUMS + layer] = tensors[SUMS + layer] + (terms * tensors["batch/mask"][:, None, None]).sum(0)
 
-        with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(network.module.get_submodule(layer).register_forward_hook(partial(add, layer)))
+        with hooked(network.module.get_submodule(each).register_forward_hook(partial(add, each)) for each in layers):
             network(tensors, tensors["batch/x"], train=False)
         return sums
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact, fine_coding
+from fedge_core.codings import fine_coding
 from fedge_core.job import Job
 from fedge_core.learner import Proposal, Tally
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES
 from fedge_learning.method import Hooks, Method, State
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine
+from fedge_learning.routine import Routine, once
 from fedge_learning.styles import EPSILON, Placed, needs_positions, restyled, style_of, styled_layers
 
 GAMMA = "shared/fedfa/"
@@ -48,13 +48,8 @@ def device(network: Network, job: Job, settings: Placed) -> Hooks:
     for layer, channels in layers.items():
         shapes = {GAMMA: (2, channels), SUM: (2, channels), SEEN: (), POWERS: (3, 2, channels)}
         tensors |= {kind + layer: torch.zeros(shape) for kind, shape in shapes.items()}
-    after = Routine(
-        functions={"style_powers": powers},
-        tensors=tensors,
-        stages=(Stage("style_powers"),),
-        uploads=tuple(Upload(POWERS + layer, Exact(), "sum", "aggregate", "train") for layer in layers),
-        downlink={GAMMA + layer: fine_coding(job) for layer in layers},
-    )
+    after = once("style_powers", powers, tensors).sending(POWERS + layer for layer in layers)
+    after += Routine(downlink={GAMMA + layer: fine_coding(job) for layer in layers})
     return Hooks(out_of={layer: partial(perturb, layer) for layer in layers}, after=after)
 
 

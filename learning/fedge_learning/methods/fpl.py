@@ -20,7 +20,7 @@ from fedge_core.codings import Adaptive, Exact
 from fedge_core.job import Job, Section
 from fedge_core.learner import Proposal, Tally
 from fedge_core.plan import MIN_SAMPLES, Stage
-from fedge_learning.alignment import feature_count
+from fedge_learning.alignment import directions, feature_count
 from fedge_learning.bank import Bank
 from fedge_learning.finch import cluster_means
 from fedge_learning.method import Hooks, Method, State, needs_classes
@@ -32,14 +32,14 @@ UNBIASED, OFFSETS, PRESENT = "shared/fpl/unbiased", "shared/fpl/offsets", "share
 SUMS, COUNTS = "local/fpl/sums", "local/fpl/counts"
 BANK = Bank("fpl", slots=16, writers=8, public=False)
 UP_BITS, DOWN = 5, Adaptive(bits=0.5, error=0.05)
+TINY = 1e-12  # under a length's square
 NEVER = -1e4  # the logit of a prototype that does not count
 
 
 class Settings(Section, frozen=True):
     temperature: Annotated[float, Meta(ge=0.001, le=100)] = 0.02
-    weight: Annotated[float, Meta(ge=0, le=100)] = (
-        0.1  # of both terms; the paper has 1, at a tenth of our learning rate
-    )
+    # Of both terms. The paper has 1, at a tenth of our learning rate.
+    weight: Annotated[float, Meta(ge=0, le=100)] = 0.1
     clusters: Annotated[int, Meta(ge=1, le=BANK.slots // 2)] = 3  # for each class, at most
 
 
@@ -49,7 +49,7 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
     def penalty(tensors: State, seen: Pass) -> Tensor:
         z, labels, present = seen.features, network.task.targets(tensors), tensors[PRESENT]
         prototypes = (tensors[UNBIASED][:, None] + tensors[OFFSETS]).flatten(0, 1)
-        logits = _directions(z) @ _directions(prototypes).T / settings.temperature
+        logits = directions(z, TINY) @ directions(prototypes, TINY).T / settings.temperature
         own = (labels[:, :, None] * present).flatten(1)
         every, same = (torch.where(mask > 0, logits, NEVER).logsumexp(1) for mask in (present.flatten(), own))
         distance = ((z - labels @ tensors[UNBIASED]) ** 2).mean(1)
@@ -73,10 +73,6 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
         downlink={UNBIASED: coding, OFFSETS: coding, PRESENT: Exact()},
     )
     return Hooks(penalty=penalty, after=means + BANK.deposit(job, (classes, size), prototypes, bits=UP_BITS))
-
-
-def _directions(rows: Tensor) -> Tensor:
-    return rows * ((rows * rows).sum(1, keepdim=True) + 1e-12).rsqrt()
 
 
 def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Proposal:

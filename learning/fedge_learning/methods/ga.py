@@ -14,10 +14,9 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.job import Job, Section
 from fedge_core.learner import BY_DOMAIN, Proposal, Tally
-from fedge_core.plan import Stage, Upload
+from fedge_core.plan import Stage
 from fedge_core.tensors import Tensors
 from fedge_learning.method import DOMAIN_WEIGHTS, Hooks, Method
 from fedge_learning.network import Named, Network
@@ -50,8 +49,7 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
         functions={"ga_loss": ga_loss, "ga_gap": ga_gap},
         tensors={name: torch.zeros(2) for name in (LOSS, GAP, LAST)},
         stages=(score, Stage("ga_gap")),
-        uploads=(Upload(GAP, Exact(), "sum", "aggregate", "validation"),),
-    )
+    ).sending([GAP], "validation")
     return Hooks(before=before, after=Routine({"ga_keep": ga_keep}, stages=(score, Stage("ga_keep"))))
 
 

@@ -16,7 +16,7 @@ The same samples are summed round after round, and two rounds' sums might differ
 random weight in each round.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -24,20 +24,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fedge_core.codings import Exact
 from fedge_core.errors import FedgeError
 from fedge_core.job import Job, Section
 from fedge_core.job.model import DETECTOR
 from fedge_core.learner import Proposal, Tally
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES
 from fedge_core.tensors import Array, Tensors, generator
 from fedge_learning import thresholds
 from fedge_learning.front import USED
 from fedge_learning.histograms import quantile
 from fedge_learning.method import Hooks, Method
 from fedge_learning.models.mixture import Mixture, distances
-from fedge_learning.network import MODEL, Named, Network
-from fedge_learning.routine import Routine, summed
+from fedge_learning.network import MODEL, Named, Network, in_numpy
+from fedge_learning.routine import once, summed
 from fedge_learning.symmetric import halved, whole
 from fedge_learning.thresholds import FRESH, TRAINED
 
@@ -84,12 +83,11 @@ def device(network: Network, job: Job, settings: Section) -> Hooks:
     shapes = {COUNTS: (components,), MOMENTS: (components, size + 1, size + 1)}
     sums = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
     results = {SUMS: torch.zeros(components, size + 1), PRODUCTS: torch.zeros(components, size, size // 2 + 1)}
-    uploads = tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in results)
     return Hooks(
         before=thresholds.counting(nearest)
-        + Routine({"cut": cut}, {CUT: torch.zeros(())}, (Stage("cut"),))
-        + replace(summed("moments", moments, sums, "train"), uploads=())
-        + Routine({"withhold_few": conclude}, results, (Stage("withhold_few"),), uploads)
+        + once("cut", cut, {CUT: torch.zeros(())})
+        + summed("moments", moments, sums, "train").unsent
+        + once("withhold_few", conclude, results).sending(results)
     )
 
 
@@ -118,7 +116,7 @@ def server(job: Job, settings: Section, tally: Tally, proposal: Proposal) -> Pro
     totals, components = tally.totals, len(tally.model[CENTRES])
     if tally.round > LAST_FIT:
         histograms = (torch.tensor(totals.get(name, 0 * totals[TRAINED])) for name in (TRAINED, FRESH))
-        return Proposal(values={name: v.numpy() for name, v in thresholds.fitted(job.data, *histograms).items()})
+        return Proposal(values=in_numpy(thresholds.fitted(job.data, *histograms)))
     clusters = _clusters(totals, tally.model[CENTRES])
     samples, centres = clusters.sizes.sum(), clusters.centres
     if tally.round < FULL:

@@ -11,14 +11,14 @@ from torch import Tensor
 from fedge_core.errors import JobError
 from fedge_core.job import Job, Section
 from fedge_core.job.section import Positive
-from fedge_core.plan import START, Stage
+from fedge_core.plan import START
+from fedge_learning.alignment import directions
 from fedge_learning.method import Hooks, Method, State
 from fedge_learning.network import MODEL, Named, Network
 from fedge_learning.passes import Pass, forward, head_of
-from fedge_learning.routine import Routine
+from fedge_learning.routine import once
 
 PREVIOUS = "kept/previous/"
-EPSILON = 1e-8  # for a sample whose features are all zero
 
 
 class Settings(Section, frozen=True):
@@ -44,10 +44,10 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
         def similarity(kind: str) -> Tensor:
             with torch.no_grad():
                 other = {**tensors, **{name: tensors[kind + name] for name in names}}
-                theirs = _unit(forward(network, other, seen.x, train=False).features)
+                theirs = directions(forward(network, other, seen.x, train=False).features)
             return (ours * theirs).sum(1) / tensors["hyper/moon_temperature"]
 
-        ours = _unit(seen.features)
+        ours = directions(seen.features)
         return tensors["hyper/moon"] * torch.nn.functional.softplus(similarity(PREVIOUS) - similarity(START)).mean()
 
     def remember(tensors: Named) -> dict[str, Tensor]:
@@ -55,14 +55,10 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
 
     previous = {PREVIOUS + name: torch.zeros_like(model[name]) for name in names}
     return Hooks(
-        before=Routine({"recall_previous": recall}, previous, (Stage("recall_previous"),)),
+        before=once("recall_previous", recall, previous),
         penalty=penalty,
-        after=Routine({"remember_previous": remember}, stages=(Stage("remember_previous"),)),
+        after=once("remember_previous", remember),
     )
-
-
-def _unit(features: Tensor) -> Tensor:
-    return features * ((features * features).sum(1, keepdim=True) + EPSILON).rsqrt()
 
 
 MOON = Method(

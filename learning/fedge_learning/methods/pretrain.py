@@ -19,6 +19,7 @@ from fedge_core.job.section import Fraction, Positive
 from fedge_core.job_file import parse_section
 from fedge_core.plan import PAIRED
 from fedge_learning import views
+from fedge_learning.alignment import directions
 from fedge_learning.method import Hooks, Method, State
 from fedge_learning.network import Network
 from fedge_learning.passes import Pass, forward, head_of
@@ -42,11 +43,10 @@ def contrast(features: Tensor, temperature: float) -> Tensor:
 
     Features that come of a ReLU all point much the same way, so the batch's mean is taken out.
     """
-    size, features = len(features), features - features.mean(0, keepdim=True)
-    directions = features * ((features * features).sum(1, keepdim=True) + 1e-8).rsqrt()
+    size, units = len(features), directions(features - features.mean(0, keepdim=True))
     places = torch.arange(size, device=features.device)
     gaps = (places[:, None] - places).abs()
-    likeness = (directions @ directions.T / temperature).masked_fill(gaps == 0, -1e4)
+    likeness = (units @ units.T / temperature).masked_fill(gaps == 0, -1e4)
     return -(likeness.log_softmax(1) * (gaps == size // 2).float()).sum(1).mean()
 
 

@@ -7,23 +7,21 @@ Z'Y holds the sum of each class's features. So a device leaves out any class of 
 """
 
 import logging
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedge_core.codings import Exact
 from fedge_core.errors import FedgeError, JobError
 from fedge_core.job import Job, Section
 from fedge_core.job.section import Positive
 from fedge_core.learner import Proposal, Tally
-from fedge_core.plan import MIN_SAMPLES, Stage, Upload
+from fedge_core.plan import MIN_SAMPLES
 from fedge_core.tensors import Array
 from fedge_learning.method import Hooks, Method
 from fedge_learning.network import MODEL, Named, Network
 from fedge_learning.passes import forward, head_of
-from fedge_learning.routine import Routine, summed
+from fedge_learning.routine import once, summed
 from fedge_learning.symmetric import halved, whole
 
 log = logging.getLogger(__name__)
@@ -66,18 +64,14 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
     sums = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
     passes = summed("count", count, {COUNTS: torch.zeros(task.outputs, dtype=torch.float64)}, "train")
     passes += summed("moments", moments, sums, "train")
-    uploads = tuple(Upload(name, Exact(), "sum", "aggregate", "train") for name in (HALF, cross, SQUARES, WITHHELD))
-    ending = Routine({"halve": halve}, {HALF: half}, (Stage("halve"),), uploads)
-    return Hooks(before=replace(passes, uploads=()) + ending)
+    return Hooks(before=passes.unsent + once("halve", halve, {HALF: half}).sending((HALF, cross, SQUARES, WITHHELD)))
 
 
 def server(job: Job, settings: Settings, tally: Tally, proposal: Proposal) -> Proposal:
     totals, classifies = tally.totals, job.data.task == "classification"
     [cross_name] = (name for name in totals if name.startswith(CROSS))
-    gram, rule = (
-        whole(totals[HALF]),
-        f"a device's sums leave out any class of which it has under {MIN_SAMPLES} samples",
-    )
+    gram = whole(totals[HALF])
+    rule = f"a device's sums leave out any class of which it has under {MIN_SAMPLES} samples"
     if not (samples := gram[-1, -1]) or (classifies and np.count_nonzero(totals[cross_name][-1]) < 2):
         raise FedgeError(f'"ridge" got sums of fewer than two classes, as {rule}; try training.method = "fedavg"')
     gram, cross = gram / samples, totals[cross_name] / samples

@@ -11,10 +11,9 @@ from msgspec import Meta
 from torch import Tensor
 
 from fedge_core.job import Job, Section
-from fedge_core.plan import Stage
 from fedge_learning.method import Hooks, Method, State, needs_classes
 from fedge_learning.network import Named, Network
-from fedge_learning.routine import Routine
+from fedge_learning.routine import summed
 
 COUNTS = "local/wsm/counts"
 ABSENT = -1e4  # stands for log 0, which would make the loss NaN
@@ -27,7 +26,7 @@ class Settings(Section, frozen=True):
 
 def device(network: Network, job: Job, settings: Settings) -> Hooks:
     def count(tensors: Named) -> dict[str, Tensor]:
-        return {COUNTS: tensors[COUNTS] + (network.task.targets(tensors) * tensors["batch/mask"][:, None]).sum(0)}
+        return {COUNTS: (network.task.targets(tensors) * tensors["batch/mask"][:, None]).sum(0)}
 
     def adjust(tensors: State, scores: Tensor) -> Tensor:
         # The correction would explain all of a device that has only one class, and leave it nothing to teach.
@@ -35,7 +34,7 @@ def device(network: Network, job: Job, settings: Settings) -> Hooks:
         return scores + several * (tensors[COUNTS] + tensors["hyper/wsm"]).log().clamp(min=ABSENT)
 
     counts = {COUNTS: torch.zeros(network.task.outputs)}
-    return Hooks(before=Routine({"wsm_count": count}, counts, (Stage("wsm_count", "train"),)), adjust=adjust)
+    return Hooks(before=summed("wsm_count", count, counts, "train").unsent, adjust=adjust)
 
 
 WSM = Method(
