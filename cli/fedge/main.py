@@ -1,5 +1,7 @@
 """The `fedge` command: gathers its subcommands, and turns errors into one line and an exit status."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -29,12 +31,17 @@ COORDINATOR_EXTRA = {
     "scipy",
     "dp_accounting",
 }
+LOAD_TORCH = {"compare", "coordinator", "demo", "deploy", "export", "simulate", "submit"}
 
 for module in iter_modules(commands.__path__):
     import_module(f"{commands.__name__}.{module.name}")
 
 
 def main() -> None:
+    # torch is a million objects, which the collector would go through time and again as they load and as Python ends.
+    if LOAD_TORCH.intersection(sys.argv[1:2]):
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     stderr.screen()
     logs.as_text()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
