@@ -1,18 +1,14 @@
 """Turns a pure torch function over named tensors into one checked ONNX graph."""
 
-import contextlib
-import functools
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from fedge_core.disk import write_atomically
 from fedge_core.errors import CompileError, PeerError
 from fedge_core.graph_check import check_graph
 from fedge_export.builder import serialize
+from fedge_export.cache import cached
 from fedge_export.check import Mismatch, compare_with_torch
 from fedge_export.rules import Unsupported
 from fedge_export.trace import Function, trace
@@ -29,32 +25,13 @@ def compile_function(
     Its outputs are "next/" plus the names that `fn` returns. With `cache` and `key` the graph is kept on disk; the key
     should tell apart functions that take the same tensors.
     """
-    path = cache / f"{_fingerprint(key, examples)}.onnx" if cache is not None and key else None
-    if path is not None:
-        with contextlib.suppress(OSError, PeerError, Mismatch, Unsupported):  # Missing, damaged or stale.
-            return _checked(path.read_bytes(), fn, examples)
+
+    def checked(model: bytes) -> bytes:
+        check_graph(model)
+        compare_with_torch(model, fn, examples)
+        return model
+
     try:
-        model = _checked(serialize(trace(fn, examples)), fn, examples)
+        return cached(cache, key, examples, lambda: checked(serialize(trace(fn, examples))), checked)
     except (PeerError, Mismatch, Unsupported) as problem:
         raise CompileError(f"the model cannot be compiled: {problem}. {WAY_OUT}") from None
-    if path is not None:
-        with contextlib.suppress(OSError):  # The cache only saves time.
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            write_atomically(path, model, durable=False)
-    return model
-
-
-def _checked(model: bytes, fn: Function, examples: Mapping[str, Tensor]) -> bytes:
-    check_graph(model)
-    compare_with_torch(model, fn, examples)
-    return model
-
-
-def _fingerprint(key: str, examples: Mapping[str, Tensor]) -> str:
-    signature = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in examples.items()]
-    return hashlib.sha256(repr((key, signature, torch.__version__, _source_hash())).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _source_hash() -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()

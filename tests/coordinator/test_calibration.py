@@ -9,9 +9,9 @@ from msgspec.structs import replace
 import toys
 from fedge import FedgeError, Fleet
 from fedge_agent.work import Failed
-from fedge_coordinator.calibration import GIVEN
+from fedge_coordinator.calibration import GIVEN, TEMPLATE
 from fedge_coordinator.comparison.ground import prepared
-from fedge_coordinator.programs import preparation
+from fedge_coordinator.programs import preparation, quantizing
 from fedge_coordinator.store import Store
 from fedge_core import tensors
 from fedge_core.plan import CALIBRATING
@@ -197,3 +197,28 @@ def test_a_model_that_torch_cannot_export_is_trained_all_the_same(tmp_path, wave
 
 def test_a_comparisons_trials_are_not_calibrated(tmp_path):
     assert not [name for name in prepared(tmp_path, JOB)[1] if name.startswith("calibration/")]
+
+
+def test_a_model_is_traced_for_export_once_and_again_if_it_changes_or_its_entry_is_wrong(tmp_path, monkeypatch):
+    def template(**training):
+        job = toys.job(export={"calibrate": True}, model=model, training=training)
+        return _prepare(job, None, tmp_path / "graphs")[1][TEMPLATE]
+
+    traces, trace = [], quantizing.template_of
+    monkeypatch.setattr(quantizing, "template_of", lambda *given: traces.append(1) or trace(*given))
+    model = {"name": f"{tmp_path / 'net.py'}:Net", "args": {}, "engine": "torch"}
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nfrom part import Act\n"
+        "def Net(): return nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), Act(), nn.Linear(2, 3))"
+    )
+    (tmp_path / "part.py").write_text("from torch.nn import ReLU as Act")
+    first = template()
+    assert (template(rounds=7, lr=0.5), len(traces)) == (first, 1)
+
+    (tmp_path / "part.py").write_text("from torch.nn import Tanh as Act")
+    second = template()
+    assert (b"Tanh" in first, b"Tanh" in second, len(traces)) == (False, True, 2)
+
+    [entry] = (path for path in (tmp_path / "graphs").iterdir() if path.read_bytes() == second)
+    entry.write_bytes(first)
+    assert (template(), len(traces)) == (second, 3)

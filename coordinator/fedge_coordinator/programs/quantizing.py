@@ -33,9 +33,11 @@ from fedge_core.tasks import TASKS
 from fedge_core.tensors import Array, layout_of
 from fedge_export import half, probes, ranges
 from fedge_export.anatomy import Anatomy
+from fedge_export.cache import cached
 from fedge_export.compiler import compile_function
-from fedge_export.inference import CHECKED_BATCHES
+from fedge_export.inference import CHECKED_BATCHES, Reference, finished
 from fedge_export.int8 import STEPS, ZEROS
+from fedge_export.sketch import folded
 from fedge_export.template import takes_any_batch, template_of
 from fedge_learning import novelty
 from fedge_learning.forms import with_batch
@@ -54,9 +56,27 @@ COUNTED, SCORED, RANKED = 200, 2000, 30  # the most samples of each device
 Parts = tuple[dict[PlanName, Routine], dict[str, bytes]]  # of a program: its plans, and their graphs
 
 
+def samples_for(network: Network, values: Named) -> torch.Tensor:
+    return network.front.examples(values, max(CHECKED_BATCHES), torch.Generator().manual_seed(0))
+
+
 def traced(predictor: Predictor, network: Network, values: Named) -> ModelProto:
-    examples = network.front.examples(values, max(CHECKED_BATCHES), torch.Generator().manual_seed(0))
-    return template_of(predictor, examples, predictor.outputs, predictor.names)
+    return template_of(predictor, samples_for(network, values), predictor.outputs, predictor.names)
+
+
+def _template(network: Network, job: Job, main: Program, values: Named, cache: Path) -> ModelProto:
+    """torch's exporter takes longer to load and to run than all the rest of a small job's preparation."""
+    predictor = Predictor(network, values)
+
+    def check(template: bytes) -> None:
+        reference = Reference(predictor, samples_for(network, values), network.task.spread(values))
+        model = folded(ModelProto.FromString(template), in_numpy(values))
+        reference.check(finished(model, {}), reference.allowances())
+
+    # `behaviour` stands for whatever else the model's code depends on, such as the files that it imports.
+    key = json.encode(["template", job.data, job.model, main.source, main.behaviour]).decode()
+    kept = cached(cache, key, values, lambda: traced(predictor, network, values).SerializeToString(), check)
+    return ModelProto.FromString(kept)
 
 
 def calibration_for(
@@ -67,7 +87,7 @@ def calibration_for(
     gauged = TASKS[job.data.task].novelty
     values = {**values, **(novelty.Gauge(network).placeholders() if gauged else {})}
     with _noting_trouble(calibration):
-        anatomy = Anatomy(traced(Predictor(network, values), network, values))
+        anatomy = Anatomy(_template(network, job, main, values, cache))
         blobs[TEMPLATE] = anatomy.template.SerializeToString()
         most = BATCH_VALUES // anatomy.activations if takes_any_batch(anatomy.template) else 1
         job = with_batch(job, next((size for size in BATCHES if size <= most), 1))

@@ -12,7 +12,7 @@ from msgspec import json
 
 from fedge_coordinator.calibration import GIVEN, TEMPLATE
 from fedge_coordinator.lineage import stored_model
-from fedge_coordinator.programs.quantizing import traced
+from fedge_coordinator.programs.quantizing import samples_for, traced
 from fedge_coordinator.programs.sources import stored_source
 from fedge_coordinator.records import RunState
 from fedge_coordinator.releases.kits import compiled, kit_of
@@ -26,7 +26,7 @@ from fedge_core.tensors import Tensors
 from fedge_export.anatomy import Anatomy
 from fedge_export.frozen import joined
 from fedge_export.half import in_float16
-from fedge_export.inference import CHECKED_BATCHES, HALF_TOLERANCE, Reference, finished, for_one_batch
+from fedge_export.inference import HALF_TOLERANCE, Reference, finished, for_one_batch
 from fedge_export.int8 import in_int8
 from fedge_export.probes import CHOSEN
 from fedge_export.sketch import folded
@@ -74,7 +74,7 @@ def _exported(
         predictor = Predictor(network, values)
         template = onnx.load_from_string(blobs[TEMPLATE]) if TEMPLATE in blobs else traced(predictor, network, values)
         del template.graph.output[len(predictor.outputs) :]
-        examples = network.front.examples(values, max(CHECKED_BATCHES), torch.Generator().manual_seed(0))
+        examples = samples_for(network, values)
         align = network.task.aligned if isinstance(network.task, Unordered) else None
         reference = Reference(predictor, examples, network.task.spread(values), align)
         origin = {
