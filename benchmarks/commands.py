@@ -50,7 +50,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Timer:
     def __init__(self) -> None:
         self.rows: dict[tuple[str, str, str], report.Row] = {}
-        self.input, self.size = "", ""
+        self.grows, self.size = "", ""
 
     def __call__(self, command: str, call: Callable[..., Any] | None = None, *args: Any, **options: Any) -> Any:
         """Runs a command, and then the call that does the same."""
@@ -69,7 +69,7 @@ class Timer:
             if isinstance(result, fedge.Status) and result.state == "failed" and not result.stopped:
                 sys.exit(f"{name} failed: {result.detail}")
         shown = " ".join(word for word in words if "=" not in word)
-        row = self.rows.setdefault((self.input, shown, name), {"input": self.input, "command": shown, "call": name})
+        row = self.rows.setdefault((self.grows, shown, name), {"grows": self.grows, "command": shown, "call": name})
         row |= {f"{key}{self.size}": value and round(value, 0 if key == "mib" else 3) for key, value in spent.items()}
         print(row, file=sys.stderr)
         return result
@@ -185,7 +185,8 @@ def live(do: Timer, agents: int, rows: int) -> None:
         do("fedge health --dir=fleet")
         start("sensor", f"serial://{Path('port').absolute()}")
         do("fedge firmware data/fan0/log.csv --label=state --port=port --speed=inf")
-        do("fedge record --seconds 0.1 --label=ok --dir=sensor")
+        processes.start(*FEDGE, "firmware", "--port=port")
+        do("fedge record --seconds 10 --label=ok --dir=sensor")
         for serve, options in (fedge.run_agent, {"data": "data/fan0"}), (fedge.run_gateway, {"listen": f"{HOST}:0"}):
             folder, stop = Path(serve.__name__), Event()
             Thread(target=_stop_when_well, args=(folder, stop), daemon=True).start()
@@ -205,21 +206,22 @@ def alone(do: Timer) -> None:
     do("fedge demo")
 
 
-PARTS: dict[str, tuple[str, list[Callable[[Timer], None]]]] = {
-    "devices": ("10 devices of 3,000 rows; 100", [partial(simulated, devices=n, rows=3000) for n in (10, 100)]),
-    "rows": ("5 devices of 15,000 rows; 150,000", [partial(simulated, devices=5, rows=n) for n in (15_000, 150_000)]),
-    "enrolled": ("1,000 enrolled; 10,000", [partial(enrolled, devices=n) for n in (1000, 10_000)]),
-    "live": ("2 agents; 20", [partial(live, agents=n, rows=3000) for n in (2, 20)]),
-    "alone": ("none", [alone]),
+PARTS: dict[str, list[Callable[[Timer], None]]] = {
+    "devices": [partial(simulated, devices=count, rows=3000) for count in (10, 100)],
+    "rows": [partial(simulated, devices=5, rows=count) for count in (15_000, 150_000)],
+    "enrolled": [partial(enrolled, devices=count) for count in (1000, 10_000)],
+    "agents": [partial(live, agents=count, rows=3000) for count in (2, 20)],
+    "none": [alone],
 }
 
 
 def main() -> None:
     parser = report.parser(__doc__)
-    parser.add_argument("--only", choices=PARTS, nargs="+", default=[*PARTS])
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=[*PARTS], help="by what grows")
     options, do = parser.parse_args(), Timer()
-    for do.input, sizes in map(PARTS.get, options.only):
-        for do.size, part in zip(("", "_x10"), sizes, strict=False):
+    for grows in options.only:
+        for size, part in zip(("", "_x10"), PARTS[grows], strict=False):
+            do.grows, do.size = grows, size
             with TemporaryDirectory() as folder, chdir(folder):
                 part(do)
     report.write("commands", [*do.rows.values()], options.out)
