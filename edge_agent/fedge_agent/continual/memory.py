@@ -52,7 +52,7 @@ def recalled(held: Tensors, marks: Marks, side: int, spec: Data) -> Samples:
     """Those of one side that the board no longer has, unless the job lacks their class or they lack a channel."""
     gone = _chosen(held, _gone(held, marks) & (held["sides"] == side))
     if spec.window:
-        gone = _chosen(gone, ~np.delete(np.isnan(gone["x"]).any(2), spec.optional_places, 1).any(1))
+        gone = _chosen(gone, np.delete(np.isnan(gone["x"]).any(2), spec.optional_places, 1).sum(1) == 0)
     if gone["groups"].any():
         names, classes = zip(*((name_mark(label), number) for label, number in spec.labels), strict=True)
         found = located(gone["groups"], np.array(names), 0)
