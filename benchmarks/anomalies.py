@@ -45,6 +45,7 @@ from fedge_learning.tasks.anomaly import THRESHOLD
 from fedge_sim.fleet import VirtualFleet
 from fedge_sim.simulation import boards_in
 from fedge_sim.vibration import CHANNELS, CONDITIONS, RATE, Machine
+from summaries import plus_minus
 
 WINDOW, STRIDE = 1024, 512
 SIZES = "007", "014", "021"
@@ -99,10 +100,6 @@ def log_rms(x: np.ndarray) -> np.ndarray:
 
 def auroc(normal: np.ndarray, anomalous: np.ndarray) -> float:
     return float((anomalous[:, None] > normal).mean())
-
-
-def spread(values: list[float], decimals: int = 1) -> str:
-    return f"{np.mean(values):.{decimals}f} ± {np.std(values, ddof=min(1, len(values) - 1)):.{decimals}f}"
 
 
 def bearings(bench: Bench, source: Path, seeds: range, held: str) -> Iterator[report.Row]:
@@ -165,7 +162,7 @@ def bearings(bench: Bench, source: Path, seeds: range, held: str) -> Iterator[re
             found["RMS, from its 10th nearest"].append(auroc(*nearest))
         for name, values in found.items():
             percents = [100 * float(value) for value in values]
-            yield {"classes": title, "figure": name, "percent": spread(percents), "each": percents}
+            yield {"classes": title, "figure": name, "percent": plus_minus(percents), "each": percents}
 
 
 def running(machine: Machine, seconds: int, faults: list[tuple[str, float]], random: np.random.Generator) -> tuple:
@@ -245,7 +242,7 @@ def machines(bench: Bench, seeds: range, hours: int, alarms: dict) -> Iterator[r
             "median delay, s": float(np.median(delays[key] or [np.nan])),
             "healthy hours": total["healthy"] * STRIDE / RATE / 3600,
             "false alarms": total["false"],
-            "a machine-week": spread([week * each["false"] / each["healthy"] for each in by_seed.values()]),
+            "a machine-week": plus_minus([week * each["false"] / each["healthy"] for each in by_seed.values()]),
             "healthy time in alarm, %": 100 * total["on"] / total["healthy"],
         }
 

@@ -13,10 +13,10 @@ import numpy as np
 
 import fedge
 import report
+from datasets import HAPT_JOB
 from fedge_agent import runner
 from fedge_core.plan import GLOBAL
 
-JOB = Path(__file__).parents[1] / "examples" / "hapt" / "job.toml"
 DEFENCES = {
     "none": ["aggregation.clip=0"],
     "default": [],
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options, rows = parser.parse_args(), []
     for share, factor, defence, once in CASES:
-        run = partial(trial, JOB, options.data / "hapt", DEFENCES[defence], share, factor)
+        run = partial(trial, HAPT_JOB, options.data / "hapt", DEFENCES[defence], share, factor)
         accuracy, worst, sent = np.array(list(map(run, range(1 if once else options.seeds)))).T
         case = {"bad": share, "factor": factor, "defence": defence, "seeds": len(accuracy), "each": accuracy.tolist()}
         rows.append(case | {"accuracy": accuracy.mean(), "worst_person": worst.mean(), "MB_up": sent.mean() / 1e6})

@@ -3,9 +3,10 @@
 The default was chosen on HAPT's training subjects and IID MNIST, in runs of up to 60 rounds, and without CWRU.
 """
 
-from statistics import mean, stdev
+from statistics import mean
 
 import report
+from summaries import paired
 from trials import Trial, run_all
 
 FIXED = [{"compression": f"{bits}bit"} for bits in (8, 4, 2, 1)] + [{"compression": "4bit", "keep": 0.02}]
@@ -36,7 +37,6 @@ def main() -> None:
             )
             scores = [100 * outcome.accuracy for outcome in outcomes]
             exact = exact or scores
-            gaps = [score - paired for score, paired in zip(scores, exact, strict=True)]
             rows.append(
                 {
                     "fleet": fleet,
@@ -44,8 +44,7 @@ def main() -> None:
                     "coding": ", keep ".join(map(str, wire.values())),
                     "diverged": scores.count(0),
                     "accuracy": mean(scores),
-                    "points_gained": mean(gaps),
-                    "standard_error": stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else None,
+                    **paired(scores, exact),
                     "mb": mean(outcome.bytes for outcome in outcomes) / 1e6,
                     "times_fewer_than_float32": mean(outcome.float32_bytes / outcome.bytes for outcome in outcomes),
                     "by_seed": scores,

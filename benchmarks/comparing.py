@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import report
-from trials import HAPT_JOB
+from datasets import HAPT_JOB
 
 
 def fedge(*arguments: object) -> tuple[str, float]:

@@ -9,17 +9,18 @@ data from the start. With --tuning the held-out subjects are not read, and a thi
 
 import logging
 import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import report
 import workload
+from datasets import settings_of
 from fedge import Fleet, load_job
 from fedge_core.job import Job
-from fedge_core.job_file import changed, value_of
+from fedge_core.job_file import changed
 from report import Row
+from summaries import megabytes, plus_minus
 
 REMEMBER = 256_000  # bytes: 82 windows, where a subject has about 300
 ROUNDS = 30
@@ -74,7 +75,7 @@ def scores(fleet: Fleet, job: Job, data: Path, groups: dict[str, list[str]]) -> 
         counts = [(count, truth == answer) for truth, answer, count in cells if names[truth] in classes]
         return 100 * sum(count * right for count, right in counts) / sum(c for c, _ in counts) if counts else None
 
-    cost = {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_seconds": time.process_time() - began}
+    cost = {"megabytes": megabytes(status), "cpu_seconds": time.process_time() - began}
     return {name: accuracy(classes) for name, classes in groups.items()} | cost
 
 
@@ -83,8 +84,7 @@ def summary(name: str, found: list[Row], before: list[Row]) -> Row:
     lost = [{"lost": first["old"] - each["old"]} | each for each, first in zip(found, before, strict=True)]
     for key in "old", "lost", "new", "all", "megabytes", "cpu_seconds":
         values = [each[key] for each in lost if each[key] is not None]
-        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        row[key] = f"{statistics.mean(values):.1f}{spread}" if values else None
+        row[key] = plus_minus(values) if values else None
     return row | {"seeds": found}
 
 
@@ -118,7 +118,7 @@ def main() -> None:
             found["before"].append(scores(Fleet(first), changed(seeded, {"data.classes": old}), data["old"], groups))
             for contender in options.contenders:
                 name, *more = contender.split(";")
-                own = {key: value_of(value) for key, _, value in (each.partition("=") for each in more)}
+                own = settings_of(more)
                 if name == "joint":
                     row = scores(Fleet(folder / f"joint{seed}"), changed(seeded, own), data["all"], groups)
                 else:

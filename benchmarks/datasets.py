@@ -5,10 +5,15 @@ MNIST is by LeCun, Cortes and Burges; the bearing data is from Case Western Rese
 
 import gzip
 import wave
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from fedge_agent.data.samples import Samples
+from fedge_core.job_file import value_of
+
+HAPT_JOB = Path(__file__).resolve().parents[1] / "examples" / "hapt" / "job.toml"
 IDX = "images-idx3", "labels-idx1"
 MNIST_JOB = {
     "name": "mnist",
@@ -16,6 +21,23 @@ MNIST_JOB = {
     "model": {"name": "mlp"},
     "training": {"devices_per_round": 10, "min_devices": 100, "batch_size": 10},
 }
+
+
+def merged(table: dict, *changes: dict) -> dict:
+    """A job's table with the keys of these sections added to its own."""
+    for change in changes:
+        table = table | {name: table.get(name, {}) | keys for name, keys in change.items()}
+    return table
+
+
+def settings_of(written: Iterable[str]) -> dict:
+    """From each KEY=VALUE."""
+    return {key: value_of(value) for key, _, value in (each.partition("=") for each in written)}
+
+
+def arrays(*parts: Samples) -> tuple[np.ndarray, np.ndarray]:
+    xs, ys = zip(*(samples.take(np.arange(len(samples))) for samples in parts), strict=True)
+    return np.concatenate(xs), np.concatenate(ys)
 
 
 def mnist(source: Path, part: str) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,6 @@ With --tune that fifth is not used at all, and every sixth of the other images i
 """
 
 import logging
-import statistics
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +16,9 @@ import torch
 
 import fedge
 import report
-from fedge_core.job_file import changed, value_of
+from datasets import settings_of
+from fedge_core.job_file import changed
+from summaries import means, megabytes
 
 DEVICES = 4
 JOB = {
@@ -64,7 +65,7 @@ def run(source: Path, graphs: Path, row: str, seed: int, settings: dict, tune: b
         Path(folder, "fleet", "graphs").symlink_to(graphs)
         status = fedge.Fleet(Path(folder, "fleet")).simulate(job, Path(folder, "data"), processes=1)
     found = {name: 100 * status.holdout[name] for name in ("map", "map50")}
-    found |= {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_seconds": time.process_time() - began}
+    found |= {"megabytes": megabytes(status), "cpu_seconds": time.process_time() - began}
     print(row, seed, {name: round(value, 2) for name, value in found.items()}, flush=True)
     return found
 
@@ -76,16 +77,14 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--tune", action="store_true")
     arguments, rows = parser.parse_args(), []
-    settings = {key: value_of(value) for key, value in (each.split("=", 1) for each in arguments.set)}
+    settings = settings_of(arguments.set)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     with TemporaryDirectory() as graphs:
         for name in arguments.rows.split(","):
             seeds = range(arguments.seeds)
             runs = [run(arguments.data, Path(graphs), name, seed, settings, arguments.tune) for seed in seeds]
-            row = {"training": name} | {key: statistics.mean(each[key] for each in runs) for key in runs[0]}
-            spreads = {f"{key}_deviation": statistics.pstdev(each[key] for each in runs) for key in ("map", "map50")}
-            rows.append(row | spreads | {"runs": runs})
+            rows.append({"training": name, **means(runs, ("map", "map50")), "runs": runs})
     report.write("detection", rows, arguments.out, job=JOB, settings=settings)
 
 

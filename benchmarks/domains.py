@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 import datasets
+from datasets import HAPT_JOB
 from fedge import Job, load_job, parse_job
-from trials import HAPT_JOB
 
 NAMES = "hapt", "cwru", "digits", "pacs"
 ANGLES = range(0, 76, 15)

@@ -13,6 +13,8 @@ from zipfile import ZipFile
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "benchmarks" / ".environment_cache"
 FLOWER = "flwr==1.42.0", "torch==2.13.0"
+# By default glibc may hand torch's buffers back to the kernel after every step, which slows torch by a third.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def python_of(name: str) -> Path:

@@ -109,9 +109,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, job = options.dir or Path(scratch), load_job(workload.JOB)
         status = (hapt := Fleet(folder / "hapt")).simulate(job, options.data)
-        unseen = [workload.datasets(options.data)[name].all for name in job.evaluation.holdout]
-        x, y = map(np.concatenate, zip(*(each.take(np.arange(len(each))) for each in unseen), strict=True))
-        rows = rows_of("cnn1d", hapt, options.seconds, (x, y))
+        rows = rows_of("cnn1d", hapt, options.seconds, workload.held_out(options.data))
         rows += rows_of("ResNet-18", resnet_run(folder), options.seconds, None)
         with Store(hapt.dir) as store:
             spent, total = store.run().state.calibration.bytes, status.bytes_up + status.bytes_down

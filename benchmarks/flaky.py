@@ -16,7 +16,6 @@ import statistics
 import tempfile
 from collections.abc import Collection, Sequence
 from itertools import count, product
-from math import sqrt
 from pathlib import Path
 
 import curves
@@ -25,6 +24,7 @@ import workload
 from fedge import load_job
 from fedge_coordinator.store import Store
 from report import Row
+from summaries import paired
 
 JOB = load_job(workload.JOB)
 SYNC = "training.schedule=sync"
@@ -76,13 +76,8 @@ class Lab:
 
 
 def against(name: str, figures: Sequence[float], baseline: Sequence[float]) -> Row:
-    gains = [figure - base for figure, base in zip(figures, baseline, strict=True)]
-    error = statistics.stdev(gains) / sqrt(len(gains)) if len(gains) > 1 else None
-    return {"case": name, "runs": len(gains), "percent": statistics.mean(figures)} | {
-        "points_gained": statistics.mean(gains),
-        "standard_error": error,
-        "each": list(figures),
-    }
+    row = {"case": name, "runs": len(figures), "percent": statistics.mean(figures)}
+    return row | paired(figures, baseline) | {"each": list(figures)}
 
 
 def rare_rows(lab: Lab, seeds: int) -> list[Row]:

@@ -1,7 +1,6 @@
 """Starts real fleets on loopback, fedge's and Flower's. Each stays connected after its last round, until it is left."""
 
 import json
-import shutil
 import socket
 import sys
 import tempfile
@@ -16,7 +15,7 @@ import psutil
 import workload
 from environments import python_of
 from fedge import load_job
-from loopback import HOST, Mosquitto, Processes, Proxy, flower_variables, free_port
+from loopback import HOST, Mosquitto, Processes, Proxy, flower_variables, free_port, mosquitto
 
 HERE = Path(__file__).resolve().parent
 FLOWER_SIDE = HERE / "flower_side"
@@ -62,11 +61,9 @@ def fedge(
     handicap: Handicap | None = None,
 ) -> Iterator[Running]:
     """Mosquitto, a coordinator with its fleet in `folder`, and agents. `first` is the first agent's environment."""
-    if not (program := shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")):
-        sys.exit("this benchmark needs Mosquitto; install the package mosquitto")
     fleet, job = workload.new_fleet(folder), load_job(workload.JOB, settings)
     with ExitStack() as stack:
-        broker = stack.enter_context(Mosquitto(program))
+        broker = stack.enter_context(Mosquitto(mosquitto()))
         proxy = stack.enter_context(Proxy(broker.port, handicap and handicap.rate)) if count or handicap else None
         processes = stack.enter_context(Processes(folder))
         tokens = [

@@ -13,7 +13,6 @@ cost      A real `fedge gateway` and a real coordinator, with Mosquitto on both 
 
 import os
 import resource
-import shutil
 import statistics
 import sys
 import tempfile
@@ -26,24 +25,24 @@ from pathlib import Path
 import psutil
 
 import report
-from environments import ROOT
+from datasets import HAPT_JOB
 from fedge import Fleet, load_job
-from loopback import Mosquitto, Processes
+from loopback import Mosquitto, Processes, mosquitto
 from report import Row
 from scale import Replay, cpu, peak_mib
 from sites import TOP, Sites
+from summaries import paired
 from swarm import Swarm
 
-JOB = ROOT / "examples" / "hapt" / "job.toml"
 SITES = 3
 
 
 def trial(options: Namespace, everyone: bool, gateways: bool, seed: int) -> Row:
-    holdout = load_job(JOB).evaluation.holdout
+    holdout = load_job(HAPT_JOB).evaluation.holdout
     names = sorted(path.name for path in options.data.iterdir() if path.is_dir() and path.name not in holdout)
     tree = {f"site{n}": names[n::SITES] for n in range(SITES)} if gateways else dict(zip(names, names, strict=True))
     sizes = f"min_devices={len(tree)}", f"devices_per_round={len(tree) // (1 if everyone else SITES)}"
-    job = load_job(JOB, [f"seed={seed}", *(f"training.{size}" for size in sizes), *options.set])
+    job = load_job(HAPT_JOB, [f"seed={seed}", *(f"training.{size}" for size in sizes), *options.set])
     sent = Counter[str]()
 
     def link(sender: str, receiver: str, frame: bytes) -> list[float]:
@@ -64,15 +63,14 @@ def accuracy_rows(options: Namespace) -> list[Row]:
         found = {case: [each.result() for each in trials] for case, trials in running.items()}
     rows = []
     for (everyone, gateways), seeds in found.items():
-        gained = [ours["accuracy"] - flat["accuracy"] for ours, flat in zip(seeds, found[everyone, False], strict=True)]
+        ours, flat = ([seed["accuracy"] for seed in each] for each in (seeds, found[everyone, False]))
         mean = {key: statistics.mean(seed.get(key, 0) for seed in seeds) for key in ("accuracy", "up", "down", "site")}
         rows.append(
             {
                 "a_round": "everyone" if everyone else "a third",
                 "fleet": "gateways" if gateways else "flat",
                 "holdout_percent": mean["accuracy"],
-                "points_gained": statistics.mean(gained),
-                "standard_error": statistics.stdev(gained) / len(gained) ** 0.5 if gained[1:] else None,
+                **paired(ours, flat),
                 "upstream_bytes_up": round(mean["up"]),
                 "upstream_bytes_down": round(mean["down"]),
                 "bytes_within_sites": round(mean["site"]),
@@ -82,9 +80,9 @@ def accuracy_rows(options: Namespace) -> list[Row]:
     return rows
 
 
-def cost_row(options: Namespace, devices: int, folder: Path, mosquitto: str) -> Row:
+def cost_row(options: Namespace, devices: int, folder: Path) -> Row:
     fleet, site, marks = Fleet(folder / "fleet"), Fleet(folder / "site"), []
-    with Mosquitto(mosquitto) as broker, Processes(folder) as processes:
+    with Mosquitto(mosquitto()) as broker, Processes(folder) as processes:
 
         def start(*arguments: object) -> psutil.Popen:
             return processes.start(sys.executable, "-m", "fedge", *arguments, "--broker", broker.url)
@@ -96,7 +94,8 @@ def cost_row(options: Namespace, devices: int, folder: Path, mosquitto: str) -> 
         token = fleet.enroll("site", broker=broker.url)
         tokens = site.enroll_many(dict.fromkeys(f"device-{n}" for n in range(devices)), broker.url)
         settings = "min_devices=1", "devices_per_round=1", "schedule=sync", f"rounds={options.rounds}"
-        fleet.submit(load_job(JOB, [*(f"training.{key}" for key in settings), "evaluation.holdout=[]", *options.set]))
+        overrides = [*(f"training.{key}" for key in settings), "evaluation.holdout=[]", *options.set]
+        fleet.submit(load_job(HAPT_JOB, overrides))
         replay = Replay(fleet, sorted(path for path in options.data.iterdir() if path.is_dir()), folder, meter)
         with Swarm(broker.address, [*tokens.values()], devices, replay) as swarm:
             start("coordinator", "--dir", fleet.dir)
@@ -128,12 +127,10 @@ def main() -> None:
 
     rows = accuracy_rows(options) if "accuracy" in options.tables else []
     if "cost" in options.tables:
-        if not (mosquitto := shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin")):
-            parser.error("needs mosquitto (apt-get install mosquitto)")
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         for devices in map(int, options.devices.split(",")):
             with tempfile.TemporaryDirectory() as folder:
-                rows.append(cost_row(options, devices, Path(folder), mosquitto))
+                rows.append(cost_row(options, devices, Path(folder)))
     report.write("gateways", rows, options.out, settings=options.set, rounds=options.rounds)
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 import report
 from domains import NAMES, benchmark
 from fedge import Fleet
+from summaries import deviation, megabytes
 
 LR, ROUNDS = "training.lr", "training.rounds"
 # The first learning rate and rounds, and the least and the most rounds that the search goes up to.
@@ -59,9 +60,9 @@ def summary(rows: list) -> report.Row:
     domains = {name: accuracy([s for _, other, s in scored if other == name]) for _, name, _ in scored}
     return {
         "accuracy": float(np.mean(seeds)),
-        "sd_seeds": float(np.std(seeds, ddof=1)) if len(seeds) > 1 else None,
+        "sd_seeds": deviation(seeds),
         "worst": min(domains.values()),
-        "megabytes": float(np.mean([row.result.bytes_up + row.result.bytes_down for row in rows])) / 1e6,
+        "megabytes": float(np.mean([megabytes(row.result) for row in rows])),
         "parameters": rows[0].result.parameters,
         "failed": sum(row.result.state != "done" for row in rows),
         "domains": ", ".join(f"{name} {value:.1f}" for name, value in domains.items()),

@@ -31,6 +31,7 @@ import report
 import workload
 from fedge import Fleet, load_job
 from report import Row
+from summaries import paired
 
 GRID = tuple(product((0.1, 0.2, 0.4), (0.3, 0.6, 0.9)))  # learning rate, server momentum
 MESSAGE_ROUNDS = 3
@@ -106,15 +107,13 @@ def accuracy_rows(folder: Path, data: Path, settings: list[str], seeds: int) -> 
 
     def row(name: str, recipe: str, found: list[Row]) -> Row:
         holdout = [100 * scores["holdout"] for scores in found]
-        behind = [value - 100 * scores["holdout"] for value, scores in zip(holdout, ours, strict=True)]
         return {
             "contender": name,
             "settings": recipe,
             "holdout_percent": statistics.mean(holdout),
             "lowest": min(holdout),
             "highest": max(holdout),
-            "points_over_fedge": statistics.mean(behind),
-            "standard_error": statistics.stdev(behind) / seeds**0.5 if seeds > 1 else None,
+            **paired(holdout, [100 * scores["holdout"] for scores in ours], "points_over_fedge"),
             "seeds": found,
         }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,10 +18,15 @@ import environments
 sys.path.append(str(environments.ROOT / "tests"))
 from brokers import HOST, Mosquitto, Proxy, free_port
 
-__all__ = ["HOST", "Mosquitto", "Processes", "Proxy", "flower_variables", "free_port", "isolate"]
+__all__ = ["HOST", "Mosquitto", "Processes", "Proxy", "flower_variables", "free_port", "isolate", "mosquitto"]
 
 INSIDE = "FEDGE_BENCHMARK_ISOLATED"
 PATIENCE = 900  # seconds
+
+
+def mosquitto() -> str:
+    program = shutil.which("mosquitto", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    return program or sys.exit("this benchmark needs Mosquitto; install the package mosquitto")
 
 
 def isolate(*needed: str) -> None:
@@ -46,9 +52,7 @@ def flower_variables(python: Path, home: Path) -> dict[str, str]:
         "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",  # Flower starts its own commands by name
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
-        # By default glibc may hand torch's buffers back to the kernel after every step, which slows torch by a third.
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        **environments.ALLOCATOR,
     }
 
 

@@ -11,7 +11,6 @@ model. Flower's starts with its first round, on windows cut beforehand. Flower h
 rate that hapt.py found best for it. Each fedge run is also simulated, on the profile that `fedge doctor` writes here.
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +29,7 @@ from fedge import Fleet, load_job
 from fedge_coordinator.store import Store
 from fedge_learning.network import MODEL
 from report import Row
+from summaries import means
 
 TARGET = 0.88
 FLOWER_LR = 0.2
@@ -75,9 +75,8 @@ def flower_row(folder: Path, data: Path, settings: Sequence[str], cohorts: Seque
 
 
 def summary(name: str, runs: list[Row]) -> Row:
-    means = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
     spread = f"{min(run['seconds'] for run in runs):.1f} to {max(run['seconds'] for run in runs):.1f}"
-    return {"contender": name, "seeds": len(runs), "range": spread, **means, "runs": runs}
+    return {"contender": name, "seeds": len(runs), "range": spread, **means(runs), "runs": runs}
 
 
 def main() -> None:

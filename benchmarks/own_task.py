@@ -6,7 +6,6 @@ never trained, through the exported file.
 """
 
 from pathlib import Path
-from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -14,9 +13,11 @@ from msgspec.structs import replace
 
 import fedge
 import report
+from datasets import arrays
 from fedge_agent.data.files import load
 from fedge_core.job import Model
 from fedge_core.runtime import open_session
+from summaries import columns, plus_minus
 
 JOB = Path(__file__).resolve().parents[1] / "examples/task/job.toml"
 MISS = 10  # the interval score's price for each unit by which an 80% range misses
@@ -32,8 +33,7 @@ def trial(data: Path, seed: int, own: bool) -> dict[str, float]:
         session = open_session(fleet.export(Path(scratch, "model.onnx")).read_bytes())
 
     def answered(station: str, split: str) -> list[np.ndarray]:
-        samples = getattr(load(data / station, job.data, job.evaluation.validation), split)
-        x, y = samples.take(np.arange(len(samples)))
+        x, y = arrays(getattr(load(data / station, job.data, job.evaluation.validation), split))
         return [y, *(each.ravel() for each in session.run(None, {"x": x}))]
 
     [held] = job.evaluation.holdout
@@ -53,8 +53,7 @@ def main() -> None:
     arguments, rows = parser.parse_args(), []
     for name, own in ("own loss", True), ("built-in, fixed width", False):
         found = [trial(arguments.data, seed, own) for seed in range(arguments.seeds)]
-        columns = {key: [each[key] for each in found] for key in found[0]}
-        rows.append({"model": name} | {key: f"{fmean(each):.1f} ± {stdev(each):.1f}" for key, each in columns.items()})
+        rows.append({"model": name} | {key: plus_minus(each) for key, each in columns(found).items()})
     report.write("own-task", rows, arguments.out)
 
 

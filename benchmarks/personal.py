@@ -28,6 +28,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 import report
+from datasets import HAPT_JOB, arrays
 from domains import benchmark
 from fedge import Fleet, Job, load_job
 from fedge_agent.data.files import load
@@ -56,7 +57,7 @@ from fedge_learning.learner import JobLearner
 from fedge_learning.network import Network
 from fedge_sim.depot import Depot
 from report import Row
-from trials import HAPT_JOB
+from summaries import deviation
 
 EARLIER = 0.7
 LAYERS = "fedper", "fedbn"
@@ -130,8 +131,7 @@ class Release:
 
 
 def wrong(model: bytes, data: Path, job: Job) -> np.ndarray:
-    samples = load(data, job.data, 0).all
-    x, y = samples.take(np.arange(len(samples)))
+    x, y = arrays(load(data, job.data, 0).all)
     return open_session(model).run(None, {"x": x})[0].argmax(1) != y
 
 
@@ -157,7 +157,7 @@ def alone(release: Release, data: Path, later: Path, engine: OnnxEngine, lr: flo
 
 
 def spread(name: str, values: list[float]) -> Row:
-    return {name: float(np.mean(values)), f"{name}_sd": float(np.std(values, ddof=1)) if len(values) > 1 else None}
+    return {name: float(np.mean(values)), f"{name}_sd": deviation(values)}
 
 
 def changes(site: str, found: list[dict[str, tuple[float, float]]]) -> Row:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import report
-from datasets import mnist
+from datasets import mnist, settings_of
 from fedge import Fleet, parse_job
-from fedge_core.job_file import changed, value_of
+from fedge_core.job_file import changed
 
 JOB = {
     "name": "mnist",
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     data = lay_out(options.data, options.dir / ("tuning" if options.tuning else "digits"), options.tuning)
-    settings = {key: value_of(value) for key, _, value in (each.partition("=") for each in options.set)}
+    settings = settings_of(options.set)
     job = parse_job(JOB | {"simulation": {"partition": options.partition, "devices": options.devices}})
     rows = []
     for epsilon in options.epsilons.split(","):

@@ -19,10 +19,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from shutil import which
 from typing import Any
 
 import report
+from loopback import mosquitto
 from report import Row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -41,7 +41,7 @@ def player() -> Iterator[Play]:
         waves, graphs = toys.write_fleet(Path(scratch, "waves")), Path(tempfile.mkdtemp(dir=scratch))
 
         def play(scenario: Play, *arguments: object, config: str = "") -> Any:
-            folder, program = Path(tempfile.mkdtemp(dir=scratch)), which("mosquitto") or "/usr/sbin/mosquitto"
+            folder, program = Path(tempfile.mkdtemp(dir=scratch)), mosquitto()
             with RealFleet(folder, program=program, forks=forks, waves=waves, graphs=graphs, config=config) as real:
                 return scenario(real, *arguments)
 

@@ -15,7 +15,7 @@ import torch
 
 import fedge
 import report
-from trials import HAPT_JOB
+from datasets import HAPT_JOB
 
 EPSILONS = 1, 4, 8, None
 

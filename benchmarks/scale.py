@@ -14,9 +14,7 @@ Under `sync`, where an update's weight is just its samples, the model is also co
 devices sent. The command fails if either check does.
 """
 
-import os
 import resource
-import shutil
 import signal
 import sqlite3
 import sys
@@ -35,7 +33,7 @@ import psutil
 from msgspec.structs import replace
 
 import report
-from environments import ROOT
+from datasets import HAPT_JOB
 from fedge import Fleet, load_job
 from fedge_agent.onnx_engine import OnnxEngine
 from fedge_agent.origins import source_of
@@ -50,7 +48,7 @@ from fedge_core import tensors
 from fedge_core.codec import decode_pieces
 from fedge_core.pieces import applied
 from fedge_core.plan import unpack_program
-from loopback import PATIENCE, Mosquitto, Processes
+from loopback import PATIENCE, Mosquitto, Processes, mosquitto
 from swarm import Swarm
 
 SETTINGS = "devices", "connections", "cohort", "rounds", "schedule", "kill", "set"
@@ -229,7 +227,7 @@ class Trial:
 
 def main() -> None:
     parser = report.parser(__doc__, data="a folder with a subfolder for each real device, such as HAPT's")
-    parser.add_argument("--job", type=Path, default=ROOT / "examples" / "hapt" / "job.toml")
+    parser.add_argument("--job", type=Path, default=HAPT_JOB)
     parser.add_argument("--devices", type=int, default=10_000)
     parser.add_argument("--connections", type=int, help="fewer than the devices, if file descriptors are short")
     parser.add_argument("--cohort", type=int, default=500)
@@ -243,11 +241,9 @@ def main() -> None:
     if most < (options.connections or options.devices) + 100:
         parser.error(f"a process may open only {most} files here; raise `ulimit -Hn`, or give --connections")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if not (mosquitto := shutil.which("mosquitto", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")):
-        parser.error("needs mosquitto (apt-get install mosquitto)")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as scratch, Mosquitto(mosquitto) as broker:
+    with tempfile.TemporaryDirectory() as scratch, Mosquitto(mosquitto()) as broker:
         folder = (options.keep or Path(scratch) / "trial").absolute()
         folder.mkdir()
         with Processes(folder) as processes:

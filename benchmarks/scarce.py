@@ -7,7 +7,6 @@ channels  HAPT with the gyroscope's columns deleted from every second training s
           scored on the held-out subjects as they are, and with NaN in place of their gyroscopes.
 """
 
-import statistics
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,9 +20,9 @@ import report
 from fedge import Fleet, parse_job
 from fedge_agent.data.files import load
 from fedge_core.runtime import open_session
-from trials import HAPT_JOB
+from summaries import means, megabytes
 
-HAPT = tomllib.loads(HAPT_JOB.read_text())
+HAPT = tomllib.loads(datasets.HAPT_JOB.read_text())
 ACCELEROMETER, GYROSCOPE = HAPT["data"]["channels"][:3], HAPT["data"]["channels"][3:]
 DIGITS = {
     "name": "digits",
@@ -43,19 +42,17 @@ CHANNELS = {"accelerometer only": {"data": {"channels": ACCELEROMETER}}, "option
 
 
 def trained(fleet: Fleet, table: dict, changes: dict, data: Path, seed: int) -> dict[str, float]:
-    table = table | {name: table.get(name, {}) | keys for name, keys in changes.items()}
-    table |= {"seed": seed, "training": table["training"] | {"schedule": "sync"}, "export": {"calibrate": False}}
+    table = datasets.merged(table, changes, {"training": {"schedule": "sync"}, "export": {"calibrate": False}})
     began = time.process_time()
-    status = fleet.simulate(parse_job(table), data, processes=1)
-    costs = {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_seconds": time.process_time() - began}
+    status = fleet.simulate(parse_job(table | {"seed": seed}), data, processes=1)
+    costs = {"megabytes": megabytes(status), "cpu_seconds": time.process_time() - began}
     return {"accuracy": 100 * status.holdout["accuracy"]} | costs
 
 
 def without_gyroscope(fleet: Fleet, data: Path) -> float:
     session, hits = open_session(fleet.export(fleet.dir / "model.onnx").read_bytes()), []
     for subject in HAPT["evaluation"]["holdout"]:
-        samples = load(data / subject, parse_job(HAPT).data, 0).all
-        x, y = samples.take(np.arange(len(samples)))
+        x, y = datasets.arrays(load(data / subject, parse_job(HAPT).data, 0).all)
         x[:, 3:] = np.nan
         hits.append(session.run(None, {"x": x[:, : session.get_inputs()[0].shape[1]]})[0].argmax(1) == y)
     return 100 * float(np.concatenate(hits).mean())
@@ -103,12 +100,7 @@ def main() -> None:
                     runs.append(trained(fleet, table, changes, data, seed))
                     runs[-1] |= {"no_gyroscope": without_gyroscope(fleet, data)} if name == "channels" else {}
                     print(name, arm, seed, runs[-1], flush=True)
-                row = {"table": name, "job": arm, "runs": runs}
-                for key in runs[0]:
-                    row[key] = statistics.mean(each := [run[key] for run in runs])
-                    if key in ("accuracy", "no_gyroscope") and len(each) > 1:
-                        row[f"{key}_deviation"] = statistics.stdev(each)
-                rows.append(row)
+                rows.append({"table": name, "job": arm, "runs": runs} | means(runs, ("accuracy", "no_gyroscope")))
     report.write("scarce", rows, options.out)
 
 

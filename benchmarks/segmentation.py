@@ -7,7 +7,6 @@ Cipolla. Every row has the same model, augmentation and passes over its images, 
 Pooled and alone are one device each, with no compression, and with the rates that suited pooled training best.
 """
 
-import statistics
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +14,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 import report
+from datasets import merged
 from fedge import Fleet, parse_job
+from summaries import means, megabytes
 
 CLASSES = ["sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist"]
 DRIVES, UNSEEN = ("0001TP", "0006R0", "0016E5"), "Seq05VD"
@@ -32,22 +33,19 @@ POOLED = {"simulation": {"partition": "iid", "devices": 1}}
 
 
 def run(data: Path, seed: int, *changes: dict) -> dict:
-    table = JOB | {"seed": seed, "export": {"calibrate": False}}
-    for change in changes:
-        table |= {name: table.get(name, {}) | keys for name, keys in change.items()}
+    table = merged(JOB | {"seed": seed, "export": {"calibrate": False}}, *changes)
     with TemporaryDirectory() as folder:
         began = time.process_time()
         status = Fleet(folder).simulate(parse_job(table), data, processes=1)
         found = {metric: 100 * status.holdout[metric] for metric in METRICS}
         found["validation_miou"] = 100 * status.validation["miou"]
-        found |= {"megabytes": (status.bytes_up + status.bytes_down) / 1e6, "cpu_s": time.process_time() - began}
+        found |= {"megabytes": megabytes(status), "cpu_s": time.process_time() - began}
     print(seed, changes, found, flush=True)
     return found
 
 
 def summary(name: str, runs: list[dict]) -> report.Row:
-    means = {key: statistics.mean(each[key] for each in runs) for key in runs[0]}
-    return {"training": name, "miou_deviation": statistics.pstdev(each["miou"] for each in runs), **means, "runs": runs}
+    return {"training": name, **means(runs, ["miou"]), "runs": runs}
 
 
 def main() -> None:

@@ -45,6 +45,7 @@ from fedge_sim.replay import replayed
 from fedge_sim.simulation import simulate
 from fedge_sim.tapes import Piece, Tape
 from report import Row
+from summaries import paired
 
 RATE, CHANNELS = 20_000, ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 SECOND = np.random.default_rng(0).normal(size=(RATE, len(CHANNELS))).round(3).astype(np.float32)
@@ -206,10 +207,8 @@ def hapt_rows(folder: Path, data: Path, seeds: int, settings: list[str]) -> list
             found.append(100 * fleet.status().holdout["accuracy"])
         print(f"seed {seed}:", *(f"{name} {found[-1]:.2f}%" for name, found in scores.items()), file=sys.stderr)
     for name, found in scores.items():
-        gains = np.subtract(found, scores["files"]).tolist()
-        error = statistics.stdev(gains) / seeds**0.5 if seeds > 1 else None
-        row = {"hapt_from": name, "holdout_percent": statistics.mean(found), "points_gained": statistics.mean(gains)}
-        rows.append(row | {"standard_error": error, "seeds": found})
+        row = {"hapt_from": name, "holdout_percent": statistics.mean(found)}
+        rows.append(row | paired(found, scores["files"]) | {"seeds": found})
     return rows
 
 

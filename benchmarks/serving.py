@@ -34,6 +34,7 @@ import psutil
 import report
 import usage
 import workload
+from datasets import arrays
 from fedge import Fleet, load_job
 from fedge_agent.data import files
 from fedge_agent.sensing.hand import flush
@@ -184,11 +185,9 @@ def faults(x: np.ndarray) -> dict[str, np.ndarray]:
 def unknown_rows(folder: Path, data: Path, job_file: Path, settings: list[str], without: list[str]) -> list[Row]:
     job = load_job(job_file, settings)
     each = {path.name: files.load(path, job.data, job.evaluation.validation) for path in sorted(data.iterdir())}
-    unseen = [workload.arrays(each.pop(name).all) for name in job.evaluation.holdout]
-    x, y = map(np.concatenate, zip(*unseen, strict=True))
-    validation, labels = map(
-        np.concatenate, zip(*(workload.arrays(one.validation) for one in each.values()), strict=True)
-    )
+    unseen = [each.pop(name).all for name in job.evaluation.holdout]
+    x, y = arrays(*unseen)
+    validation, labels = arrays(*(one.validation for one in each.values()))
 
     def trained(left_out: int | None) -> Callable[..., Row]:
         classes = json.dumps([name for at, name in enumerate(job.data.classes) if at != left_out])
@@ -208,7 +207,7 @@ def unknown_rows(folder: Path, data: Path, job_file: Path, settings: list[str], 
         return [trained(at := job.data.classes.index(name))(f"{name}, left out", x[y == at]) for name in without]
     row = trained(None)
     rows = [row("unseen subjects", x)]
-    rows.append(max((row("the worst of them", own) for own, _ in unseen), key=lambda one: one["fedge_percent"]))
+    rows.append(max((row("the worst of them", arrays(own)[0]) for own in unseen), key=lambda one: one["fedge_percent"]))
     return rows + [row(case, inputs) for case, inputs in faults(x).items()]
 
 

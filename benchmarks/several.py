@@ -12,7 +12,6 @@ architectures  HAPT's 21 training subjects are dealt to three architectures. Eac
 lacking        The same, where the devices of each architecture never see one of the classes.
 """
 
-import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,6 +23,7 @@ import torch
 
 import datasets
 import report
+from datasets import HAPT_JOB, arrays
 from fedge import Fleet, Job, Status, load_job, parse_job
 from fedge_agent.data.files import load
 from fedge_coordinator.lineage import stored_model
@@ -33,7 +33,7 @@ from fedge_core.job_file import changed
 from fedge_core.plan import unpack_program
 from fedge_learning.network import Network
 from report import Row
-from trials import HAPT_JOB
+from summaries import columns, megabytes, plus_minus
 
 ANGLES, DEVICES, DIGITS, FEW, TESTED = (0, 90, 180, 270), 10, 300, 60, 1000
 DIGITS_JOB = {
@@ -88,7 +88,7 @@ def cluster_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, 
     angles, job = write_angles(data / "mnist", scratch / f"angles{seed}", seed), parse_job(DIGITS_JOB | {"seed": seed})
     for name, settings in {"4 clusters": {"clusters.count": 4}, "one model": {}}.items():
         status = simulated(scratch / "digits", job, angles, settings)
-        row = {"accuracy": 100 * status.holdout["accuracy"], "megabytes": (status.bytes_up + status.bytes_down) / 1e6}
+        row = {"accuracy": 100 * status.holdout["accuracy"], "megabytes": megabytes(status)}
         yield name, row | {"adjusted_rand": adjusted_rand(status)}
     angle = ANGLES[seed % len(ANGLES)]
     status = simulated(scratch / "digits", job, angles, alone([f"{angle}-0"], job.training.rounds))
@@ -130,8 +130,7 @@ def dealt(job: Job, hapt: Path, seed: int) -> tuple[Job, list[list[str]]]:
 
 def accuracies(folder: Path, hapt: Path, job: Job) -> Row:
     """Of each of the latest run's models, on every held-out subject."""
-    held_out = (load(hapt / name, job.data, 0).all for name in job.evaluation.holdout)
-    x, y = map(np.concatenate, zip(*(each.take(np.arange(len(each))) for each in held_out), strict=True))
+    x, y = arrays(*(load(hapt / name, job.data, 0).all for name in job.evaluation.holdout))
     with Store(folder) as store:
         whole = store.run().state
         parts, row = parts_of(whole, store.blobs(whole.number)), {}
@@ -141,7 +140,7 @@ def accuracies(folder: Path, hapt: Path, job: Job) -> Row:
             values = {key: torch.tensor(value) for key, value in model.items()}
             scores, _ = Network(state.job, None)(values, torch.tensor(x), train=False)
         row[name] = 100 * float(np.mean(scores.argmax(1).numpy() == y))
-    return row | {"megabytes": (whole.bytes_up + whole.bytes_down) / 1e6}
+    return row | {"megabytes": megabytes(whole)}
 
 
 def architecture_trials(data: Path, scratch: Path, seed: int) -> Iterator[tuple[str, Row]]:
@@ -172,12 +171,8 @@ def summed_up(trials: list[tuple[str, Row]]) -> list[Row]:
     rows = []
     for name in dict(trials):
         found = [row for contender, row in trials if contender == name]
-        row: Row = {"contender": name, "seeds": found}
-        for key in found[0]:
-            values = [each[key] for each in found]
-            spread = statistics.stdev(values) if len(values) > 1 else 0
-            row[key] = f"{statistics.mean(values):.2f} ± {spread:.2f}"
-        rows.append(row)
+        figures = {key: plus_minus(values, 2) for key, values in columns(found).items()}
+        rows.append({"contender": name, "seeds": found} | figures)
     return rows
 
 

@@ -22,32 +22,29 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic, process_time
 
-import numpy as np
 import tomllib
 import torch
 from torch import Tensor, nn
 
 import datasets
 import report
+from environments import ALLOCATOR
 from fedge import Fleet, Job, parse_job
 from fedge_learning.choice import settled
 from fedge_learning.network import Network
 from fedge_sim.fleet import Board
 from fedge_sim.simulation import boards_in
 from step import over_one_row
-from trials import HAPT_JOB
 
 WARM_UP = 3  # rounds
-# By default glibc may hand torch's buffers back to the kernel after every step, which slows torch by a third.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def laid_out(name: str, data: Path, scratch: Path, **sections: dict) -> tuple[Job, Path]:
     if name == "hapt":
-        table, folder = tomllib.loads(HAPT_JOB.read_text()), data / "hapt"
+        table, folder = tomllib.loads(datasets.HAPT_JOB.read_text()), data / "hapt"
     else:
         table, folder = datasets.mnist_fleet(data / "mnist", scratch / "data", iid=True), scratch / "data"
-    return parse_job(table | {key: table.get(key, {}) | keys for key, keys in sections.items()}), folder
+    return parse_job(datasets.merged(table, sections)), folder
 
 
 class TorchLoop:
@@ -99,7 +96,7 @@ class TorchLoop:
 
     def _tensors(self, name: str, split: str) -> tuple[Tensor, Tensor]:
         samples = getattr(self._boards[name].source.dataset(self._job.data, self._job.evaluation.validation), split)
-        x, y = samples.take(np.arange(len(samples)))
+        x, y = datasets.arrays(samples)
         return torch.from_numpy((x - x.mean()) / x.std()), torch.from_numpy(y)
 
 

@@ -9,7 +9,7 @@ accuracy  The HAPT job in simulation, over paired seeds, with `sync` rounds of 7
 import logging
 from hashlib import sha256
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -18,15 +18,16 @@ import tomllib
 import torch
 
 import report
+from datasets import HAPT_JOB
 from fedge import FedgeError, Fleet, Status, parse_job
 from fedge_coordinator.programs.ladder import Ladder
 from fedge_coordinator.programs.preparation import prepare
 from fedge_coordinator.programs.variants import Variant, Variants, Wish
 from fedge_core.plan import Form, pack_program, unpack_program
 from fedge_sim.boards import BOARDS
+from summaries import paired
 from worker_memory import peak
 
-HAPT_JOB = Path(__file__).parents[1] / "examples" / "hapt" / "job.toml"
 OWN = f"{Path(__file__).with_name('step_models.py')}:"
 MIB = 1 << 20
 
@@ -90,14 +91,12 @@ def accuracy(data: Path, cases: list[str], seeds: int, small: int) -> list[repor
         statuses = [hapt(data, seed, small, CASES[case]) for seed in range(seeds)]
         scores = [100 * status.holdout["accuracy"] for status in statuses]
         first = first or scores
-        gaps = [score - paired for score, paired in zip(scores, first, strict=True)]
         rows.append(
             {
                 "small_boards": small,
                 "case": case,
                 "accuracy": mean(scores),
-                "points_gained": mean(gaps),
-                "standard_error": stdev(gaps) / seeds**0.5 if seeds > 1 else None,
+                **paired(scores, first),
                 "validation_loss": mean(status.validation["loss"] for status in statuses),
                 "by_seed": scores,
             }

@@ -24,7 +24,6 @@ from fedge_learning.network import Network
 from fedge_sim.fleet import VirtualFleet
 from fedge_sim.simulation import boards_in
 
-HAPT_JOB = Path(__file__).parents[1] / "examples" / "hapt" / "job.toml"
 TEXTBOOK_ROUNDS = {"schedule": "sync", "selection": "uniform"}  # as in the papers, and the same for each coding
 
 
@@ -54,9 +53,7 @@ def run(trial: Trial) -> Outcome:
     torch.set_num_threads(1)
     with TemporaryDirectory() as scratch, Store(Path(scratch, "fleet"), create=True) as store:
         folder, table = _lay_out(trial, Path(scratch, "data"))
-        merged = {name: table.get(name, {}) | keys for name, keys in trial.settings.items()}
-        merged["training"] = merged.get("training", table.get("training", {})) | TEXTBOOK_ROUNDS
-        job = parse_job(table | merged | {"seed": trial.seed})
+        job = parse_job(datasets.merged(table, trial.settings, {"training": TEXTBOOK_ROUNDS}) | {"seed": trial.seed})
         number, sent = submit(store, job), []
         test = _mnist_test(trial, job, store) if trial.fleet.startswith("mnist") else None
         reached = []
@@ -80,7 +77,7 @@ def run(trial: Trial) -> Outcome:
 
 def _lay_out(trial: Trial, folder: Path) -> tuple[Path, dict]:
     if trial.fleet == "hapt":
-        return trial.data / "hapt", tomllib.loads(HAPT_JOB.read_text())
+        return trial.data / "hapt", tomllib.loads(datasets.HAPT_JOB.read_text())
     if trial.fleet == "cwru":
         return folder, datasets.cwru_fleet(trial.data / "cwru", folder)
     return folder, datasets.mnist_fleet(trial.data / "mnist", folder, iid=trial.fleet == "mnist iid")

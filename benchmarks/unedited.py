@@ -19,6 +19,7 @@ import fedge
 import report
 from fedge_agent.data.files import load
 from fedge_core.runtime import open_session
+from summaries import megabytes
 
 LABELS = {"hapt": None, "cwru": None, "pacs": None, "heart_disease": None, "beijing_air": "PM2.5"}
 FIGURES = "fedge", "trivial", "stronger"
@@ -58,7 +59,7 @@ def trial(data: Path, holdout: list[str] | None) -> list[report.Row]:
 
     held = job.evaluation.holdout
     where = {"data": data.name, "held_out": held[0] if len(held) == 1 else f"{len(held)} of {len(advice.devices)}"}
-    cost = {"cpu_seconds": seconds, "megabytes": (status.bytes_up + status.bytes_down) / 1e6}
+    cost = {"cpu_seconds": seconds, "megabytes": megabytes(status)}
     return [
         where | {"metric": metric} | dict(zip(FIGURES, map(float, figures), strict=True)) | cost
         for metric, figures in scores.items()

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from environments import ROOT
+from datasets import HAPT_JOB, arrays
 from fedge import Fleet, load_job
 from fedge_agent.data import files
-from fedge_agent.data.samples import Dataset, Samples
+from fedge_agent.data.samples import Dataset
 from fedge_coordinator.lineage import stored_model
 from fedge_coordinator.store import Store
 from fedge_core.plan import unpack_program
@@ -21,7 +21,7 @@ from fedge_learning.learner import JobLearner
 from fedge_learning.network import MODEL, Network
 from fedge_sim.population import kinds_of
 
-JOB = ROOT / "examples" / "hapt" / "job.toml"
+JOB = HAPT_JOB
 DATA = "the HAPT folder, with a subfolder for each subject"
 KBIT = 256  # a second, on a slow link
 
@@ -50,13 +50,8 @@ def cut_down(devices: int, per_round: int) -> list[str]:
     return [f"training.min_devices={devices}", f"training.devices_per_round={per_round}", "evaluation.holdout=[]"]
 
 
-def arrays(samples: Samples) -> tuple[np.ndarray, np.ndarray]:
-    return samples.take(np.arange(len(samples)))
-
-
 def held_out(data: Path) -> tuple[np.ndarray, np.ndarray]:
-    xs, ys = zip(*(arrays(datasets(data)[name].all) for name in load_job(JOB).evaluation.holdout), strict=True)
-    return np.concatenate(xs), np.concatenate(ys)
+    return arrays(*(datasets(data)[name].all for name in load_job(JOB).evaluation.holdout))
 
 
 def mixed(board: str = "pi-4", base: float = 1) -> list[str]:
