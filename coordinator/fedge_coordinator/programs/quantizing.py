@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from msgspec import json, structs
-from onnx import ModelProto
+from onnx import ModelProto, load_model_from_string
 
 from fedge_coordinator.calibration import PROGRAM, TEMPLATE, Finding
 from fedge_coordinator.records import Calibration, Candidate, RunState
@@ -70,13 +70,13 @@ def _template(network: Network, job: Job, main: Program, values: Named, cache: P
 
     def check(template: bytes) -> None:
         reference = Reference(predictor, samples_for(network, values), network.task.spread(values))
-        model = folded(ModelProto.FromString(template), in_numpy(values))
+        model = folded(load_model_from_string(template), in_numpy(values))
         reference.check(finished(model, {}), reference.allowances())
 
     # `behaviour` stands for whatever else the model's code depends on, such as the files that it imports.
     key = json.encode(["template", job.data, job.model, main.source, main.behaviour]).decode()
     kept = cached(cache, key, values, lambda: traced(predictor, network, values).SerializeToString(), check)
-    return ModelProto.FromString(kept)
+    return load_model_from_string(kept)
 
 
 def calibration_for(
