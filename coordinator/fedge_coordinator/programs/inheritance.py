@@ -66,10 +66,10 @@ def from_run(
                 f"model.weights: run {number} had other classes, and those that stay keep their weights; {classes}"
             )
     elif change:
-        if network.head is None:
+        if (last := new_classes.last_layer(network)) is None:
             raise JobError(f"model.weights: run {number} had {change}")
         notes.append(f"model.weights: run {number} had {change.partition(',')[0]}, so its last layer is not used")
-        weights = {name: value for name, value in weights.items() if name.rpartition(".")[0] != network.head}
+        weights = {name: value for name, value in weights.items() if name.rpartition(".")[0] != last}
     else:
         inputs |= network.task.tensors()
     found, mismatches = matching(network, weights)

@@ -22,7 +22,7 @@ def origins(old: Data, new: Data) -> list[int | None]:
     """For each class, its place among the old ones. `data.label_values` can give it an old one's name."""
     places = {fold(name): place for place, name in enumerate(old.class_names)}
     found: list[int | None] = [None] * len(new.classes)
-    for label, number in new.labels:
+    for label, number in new.labels if found else ():  # labels of normal running are no classes
         found[number] = places.get(fold(label)) if found[number] is None else found[number]
     return found
 
@@ -34,19 +34,24 @@ def added(old: Data, new: Data) -> list[str]:
     return names if len(names) < len(found) else []
 
 
+def last_layer(network: Network) -> str | None:
+    """The name of the one that has a row for each class. A built-in segmenter's or detector's is no linear layer."""
+    return getattr(network.module, "BY_CLASS", network.head)
+
+
 def rearranged(network: Network, weights: Mapping[str, Tensor], old: Data, new: Data) -> dict[str, Tensor]:
     """The tensors that have a row for each class, in the new order; empty if they cannot be told.
 
     A new class starts as the mean of those that stay. Its score is then never the highest, so the model answers as it
     did, and yet it is near enough to theirs to be learnt at once.
     """
-    found, held = origins(old, new), network.module.state_dict()
+    found, held, last = origins(old, new), network.module.state_dict(), last_layer(network)
     staying, rows = [origin for origin in found if origin is not None], {}
     for name, value in weights.items():
         fits = name in held and value.shape[:1] == (len(old.classes),) and value.is_floating_point()
         if staying and fits and held[name].shape == (len(found), *value.shape[1:]):
-            in_head = network.head is not None and name.startswith(f"{network.head}.".lstrip("."))
-            if (in_head and new.task == "classification") or len(found) != len(old.classes):
+            is_last = last is not None and name.startswith(f"{last}.".lstrip("."))
+            if is_last or len(found) != len(old.classes):
                 mean = value[staying].mean(0)
                 rows[name] = torch.stack([mean if origin is None else value[origin] for origin in found])
     return rows

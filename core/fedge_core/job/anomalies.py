@@ -3,11 +3,12 @@
 from fedge_core.errors import JobError
 from fedge_core.job import Job
 from fedge_core.job.model import DETECTOR
+from fedge_core.job.own_method import entries
 
 
 def require(job: Job) -> None:
     model, ours = job.model, job.data.task == "anomaly"
-    if not ours and DETECTOR in (model.name, job.training.method):
+    if not ours and DETECTOR in (model.name, *entries(job.training.method or "")):
         raise JobError(f'"{DETECTOR}" finds anomalies, and needs data.task = "anomaly"')
     refusals = {
         "privacy.epsilon": (job.privacy.epsilon, "it sends sums and counts of scores, which the noise does not cover"),

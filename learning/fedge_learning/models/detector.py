@@ -25,6 +25,8 @@ class _Centred(nn.Conv2d):
 class Detector(nn.Module):
     """The first two layers take patches that do not overlap, since unfolding a large image is most of a step's time."""
 
+    BY_CLASS = "scores"  # the layer that has a row for each class
+
     def __init__(self, channels: int, classes: int, widths: Sequence[int], batch_norm: bool) -> None:
         def layer(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
             conv = _Centred(inputs, outputs, kernel, stride, int(kernel == 3), bias=not batch_norm)

@@ -26,6 +26,8 @@ def _block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> list[
 class UNet(nn.Module):
     """For [channels, height, width] images of any size. Each of `widths` is a level, half the size of the last."""
 
+    BY_CLASS = "head"  # the layer that has a row for each class
+
     def __init__(self, shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 48, 64)) -> None:
         super().__init__()
         if len(widths) < 2:
