@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fedge_agent.data.images import SUFFIXES
 from fedge_agent.data.samples import Floats
+from fedge_agent.mask_images import as_png, enlarged
 from fedge_agent.prediction import Prediction
-from fedge_agent.tasks.segmentation import as_png, enlarged
 from fedge_core.disk import write_atomically
 from fedge_core.errors import FedgeError
 from fedge_core.job import Data

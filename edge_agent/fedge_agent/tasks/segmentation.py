@@ -1,7 +1,6 @@
 """A segmenter's answers. Canaries and shadows compare masks on a grid, by the names of their classes."""
 
 from collections.abc import Mapping
-from io import BytesIO
 from typing import Any
 from zlib import crc32
 
@@ -10,11 +9,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Flags, Floats, Integers, Targets
+from fedge_agent.mask_images import as_png, from_png, likeliest
 from fedge_agent.prediction import Errors, Prediction
 from fedge_agent.tasks.chance import shuffled_errors
 from fedge_agent.tasks.classification import names_of
 from fedge_core.job import Data
-from fedge_core.job.masks import COLOURED, VOID, values_of
+from fedge_core.job.masks import VOID
 from fedge_core.names import fold
 
 CANARY_GRID, SHADOW_GRID = 32, 8  # points a side
@@ -29,7 +29,7 @@ class Segmentation:
 
     def fill(self, found: list[Prediction], outputs: Mapping[str, Floats]) -> None:
         for prediction, probabilities in zip(found, outputs["probabilities"], strict=True):
-            mask = _likeliest(probabilities)
+            mask = likeliest(probabilities)
             shares = np.bincount(mask.ravel(), minlength=len(self._classes)) / mask.size
             prediction.shares = dict(zip(self._classes, shares.round(6).tolist(), strict=True))
             prediction.mask = as_png(mask, self._spec)
@@ -38,11 +38,9 @@ class Segmentation:
         return replace(prediction, shares=None, mask=None)
 
     def guess(self, prediction: Prediction) -> bytes | None:
-        from PIL import Image
-
         if not prediction.mask or not prediction.shares:
             return None
-        mask = np.asarray(Image.open(BytesIO(prediction.mask), formats=["PNG"]))
+        mask = from_png(prediction.mask)
         names = [fold(name) for name in prediction.shares]
         return _checksums(names).take(_on_grid(mask, SHADOW_GRID)).tobytes()
 
@@ -50,8 +48,8 @@ class Segmentation:
         return float(np.mean(np.frombuffer(one, np.uint32) != np.frombuffer(other, np.uint32)))
 
     def decided(self, outputs: Mapping[str, Floats]) -> Targets:
-        likeliest: Integers = _on_grid(outputs["probabilities"], CANARY_GRID).argmax(1)
-        return _checksums(names_of(self._spec)).take(likeliest)
+        classes: Integers = _on_grid(outputs["probabilities"], CANARY_GRID).argmax(1)
+        return _checksums(names_of(self._spec)).take(classes)
 
     def truths(self, labels: Targets) -> Targets:
         return _checksums(names_of(self._spec)).take(_on_grid(labels, CANARY_GRID))
@@ -77,41 +75,6 @@ class Segmentation:
 
     def strata(self, truths: Targets) -> None:
         return None
-
-
-def enlarged(probabilities: Floats, width: int, height: int) -> NDArray[np.uint8]:
-    """The mask at another size. Probabilities are stretched, not classes, so that its edges come out smooth."""
-    from PIL import Image
-
-    mask, best = np.zeros((height, width), np.uint8), np.zeros((height, width), np.float32)
-    for index in np.unique(_likeliest(probabilities)).tolist():
-        plane = np.asarray(Image.fromarray(probabilities[index]).resize((width, height), Image.Resampling.BILINEAR))
-        mask[plane > best] = index
-        np.maximum(best, plane, out=best)
-    return mask
-
-
-def as_png(mask: NDArray[np.uint8], spec: Data) -> bytes:
-    """Its values are positions in the classes, and its palette shows them in the job's colours or in Pascal VOC's."""
-    from PIL import Image
-
-    palette = [_voc_colour(index) for index in range(len(spec.classes))]
-    for value, index in reversed(values_of(spec).items()):
-        if value >= COLOURED:
-            palette[index] = value - COLOURED
-    image, file = Image.fromarray(mask), BytesIO()
-    image.putpalette(b"".join(colour.to_bytes(3, "big") for colour in palette))
-    image.save(file, "PNG")
-    return file.getvalue()
-
-
-def _voc_colour(index: int) -> int:
-    """The index's bits are dealt to red, green and blue in turn, from each one's highest down."""
-    return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
-
-
-def _likeliest(probabilities: Floats) -> NDArray[np.uint8]:
-    return np.asarray(probabilities.argmax(0), np.uint8)
 
 
 def _checksums(names: list[str]) -> NDArray[np.uint32]:
