@@ -11,12 +11,17 @@ from fedge_core.job import Data
 from fedge_core.job.data import NORMAL
 from fedge_core.plan import MIN_SAMPLES
 
+FEWEST_TO_SPARE = 4 * MIN_SAMPLES  # images with masks or boxes, of which a device seldom has many
+
 
 def divided(samples: Samples, spec: Data, share: float, folder: Path | None = None) -> tuple[Samples, Samples, Samples]:
     """Training, validation and all labelled samples. The labelled ones are split as if there were no others."""
     span = spec.window or 1
     if spec.watches:
         return _around_normal(samples, share, span, folder)
+    # So few would be neither scored nor learnt from.
+    if samples.annotations and 0 < share * len(samples) < MIN_SAMPLES - 0.5:
+        share = MIN_SAMPLES / len(samples) if len(samples) >= FEWEST_TO_SPARE else 0
     if not spec.unlabelled:
         return *split(samples, share, span, folder), samples
     every = kept(folder, (samples, lambda _, labels: has_label(labels)))

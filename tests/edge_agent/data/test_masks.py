@@ -179,10 +179,10 @@ def test_image_and_mask_are_stretched_alike_and_not_cropped(tmp_path):
 
 def test_masks_stay_on_disk_and_one_that_changes_is_read_again(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "IN_MEMORY", 1000)
-    folder = shapes.write_device(tmp_path / "data", 0, 10)
-    data = files.load(folder, spec(), 0.2, tmp_path / "cache")
+    folder = shapes.write_device(tmp_path / "data", 0, 20)
+    data = files.load(folder, spec(), 0.5, tmp_path / "cache")
     assert isinstance(data.train.annotations[0], spool.Stored)
-    np.testing.assert_array_equal(data.validation.take(np.arange(2))[1], [shapes.scene(8)[1], shapes.scene(9)[1]])
+    np.testing.assert_array_equal(data.validation.take(np.arange(2))[1], [shapes.scene(10)[1], shapes.scene(11)[1]])
     save(folder / "masks/3.png", DISC)
     os.utime(folder / "masks/3.png", ns=(1, 1))
     np.testing.assert_array_equal(loaded(folder, tmp_path / "cache")[1][2:4], [shapes.scene(2)[1], DISC])
