@@ -63,7 +63,7 @@ COUNT: dict[str, Any] = {"type": int, "metavar": "N", "show_default": True}
 @option("--untuned", **NAMES, help="Methods that run only with their own settings.")
 @option("--baselines", **NAMES, default=["alone,pooled"], show_default=True, help='Or "none".')
 @option("--alone", **COUNT, default=10, help="The most devices that are trained alone.")
-@option("--metric", metavar="NAME", help="To choose and rank by: accuracy or macro_f1; mae or rmse.")
+@option("--metric", metavar="NAME", help="To choose and rank by, if not the task's first: macro_f1, rmse, dice, ...")
 @option("--again", is_flag=True, help="Run the trials again that are already done.")
 @option("--processes", type=IntRange(1, 1024), metavar="N", help="Trials at once, if not one for each core.")
 @JSON

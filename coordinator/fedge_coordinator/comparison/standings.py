@@ -47,7 +47,7 @@ def summed_up(
         job=job.name,
         simulated=simulated,
         metric=metric,
-        classes=job.data.class_names,
+        classes=job.data.class_names if any(each.confusion for each in standings.values()) else (),
         folds=folds,
         seeds=seeds,
         reference=reference,
