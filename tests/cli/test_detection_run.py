@@ -1,10 +1,13 @@
 """From images with YOLO labels to boxes in a new image's own pixels."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
 import fedge
+from fedge_core.job_file import changed
 from fedge_core.release_check import check_release
 from fedge_core.runtime import open_session
 
@@ -49,17 +52,36 @@ def fleet(data):
     return fleet
 
 
-def test_init_finds_the_task_and_the_classes(data):
+def test_init_finds_the_task_and_the_classes_in_the_order_of_their_numbers(data):
     (data / "a/classes.txt").write_text("red\nblue\n")
-    one, both = fedge.init(data / "a").job.data, fedge.init(data, holdout=["a"]).job.data
-    assert (one.task, one.classes, one.shape) == ("detection", ("blue", "red"), (3, 72, 96))
-    assert both.classes == (0, 1)
+    one, unlisted = fedge.init(data / "a").job.data, fedge.init(data, holdout=["a"]).job.data
+    assert (one.task, one.classes, one.shape) == ("detection", ("red", "blue"), (3, 72, 96))
+    assert unlisted.classes == (0, 1)
+    mixed = fedge.init(data, holdout=["unseen"])
+    assert mixed.job.data.classes == ("red", "blue")
+    assert [problem.partition(",")[0] for problem in mixed.problems] == ["b: has no list of classes"]
 
 
 def test_a_fleet_learns_to_find_objects_at_a_site_that_it_never_saw(fleet):
     scores = fleet.status().holdout
     assert scores["map50"] > 0.9
     assert scores["map50"] > scores["map"] > 0.3
+
+
+def test_a_later_run_finds_the_same_objects_with_its_classes_in_another_order(fleet, data, tmp_path):
+    shutil.copytree(data.parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "data/unseen/classes.txt").write_text("red\nblue\n")
+    changes = {"data.classes": ["blue", "red"], "model.weights": "run:1", "training.rounds": 0}
+    job = changed(fedge.parse_job(JOB), changes | {"export.calibrate": False})
+    later = fedge.Fleet(tmp_path / "fleet").simulate(job, tmp_path / "data", processes=1)
+    assert later.holdout["map"] == pytest.approx(fleet.status().holdout["map"])
+
+
+def test_a_comparison_has_no_matrix_of_confusions(fleet, data):
+    job = changed(fedge.parse_job(JOB), {"training.rounds": 1})
+    found = fleet.compare(job, data, ["default"], folds="holdout", seeds=1, budget=1, baselines=(), processes=1)
+    assert (found.metric, found.classes) == ("map", ())
+    assert [path.name for path in fleet.dir.glob("*.png")] == ["compare.png"]
 
 
 @pytest.mark.parametrize("int8", [False, True])

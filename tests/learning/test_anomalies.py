@@ -1,6 +1,7 @@
 """Anomaly detection, from files with no labels to a board's own threshold."""
 
 import json
+import shutil
 from statistics import NormalDist
 from types import SimpleNamespace
 
@@ -37,6 +38,7 @@ from fedge_learning.tasks.anomaly import THRESHOLD
 from fedge_sim.simulation import boards_in
 
 DATA = {"kind": "table", "task": "anomaly", "channels": ["speed", "power", "error"], "normal": ["ok"]}
+TABLE = {"kind": "table", "channels": ["speed"], "classes": ["ok", "worn"]}
 
 
 def job(**sections):
@@ -103,6 +105,13 @@ def test_faults_among_the_training_data_are_not_learnt(fleet):
     assert status.holdout["passed"] > 0.98
     assert status.holdout_domains["new"] == status.holdout
     assert status.validation.keys() == {"passed", "loss"}
+
+
+def test_a_job_with_labels_goes_on_from_an_earlier_run(fleet, tmp_path):
+    shutil.copytree(fleet.dir, tmp_path / "fleet")
+    again = job(model={"args": {"components": 3}, "weights": "run:1"}, evaluation={"holdout": ["new"]})
+    status = toys.run(tmp_path / "fleet", fleet.dir.parent / "data", again)
+    assert (status.run, status.holdout["caught"], status.holdout["passed"]) == (2, 1, pytest.approx(1, abs=0.01))
 
 
 def test_the_file_flags_a_column_that_never_varied_and_a_missing_value(fleet):
@@ -238,6 +247,7 @@ def test_a_faint_tone_stands_out_in_the_figures_of_a_signal(model):
         ({"aggregation": {"rule": "median"}}, "aggregation.rule cannot go with"),
         ({"continual": {"new_samples": 100}}, "would learn a slow fault as normal"),
         ({"training": {"method": "fedavg"}}, 'its method is "mixture"'),
+        ({"data": TABLE, "training": {"method": "default+mixture"}}, '"mixture" finds anomalies'),
         ({"model": {"name": "mlp"}}, 'its model is "mixture"'),
         ({"data": {"task": "anomaly", "kind": "images", "shape": [3, 8, 8]}}, "needs model.backbone"),
         ({"data": DATA | {"classes": ["ok", "worn"]}}, "list the normal ones in data.normal"),
@@ -252,7 +262,13 @@ def test_what_it_cannot_do_is_refused_with_the_reason(sections, message):
 
 @pytest.mark.parametrize(
     ("labels", "options", "normal"),
-    [(None, {}, ()), (["worn", "worn", "OK"], {"task": "anomaly"}, ("OK",)), (["a", "b"], {"normal": "b"}, ("b",))],
+    [
+        (None, {}, ()),
+        (["worn", "worn", "OK"], {"task": "anomaly"}, ("OK",)),
+        (["a", "b"], {"normal": "b"}, ("b",)),
+        (["a", "b", "b"], {"task": "anomaly"}, ("b",)),
+        (["", "", "", "worn"], {"task": "anomaly"}, ("normal",)),  # only the faults are marked
+    ],
 )
 def test_init_finds_anomalies_where_there_are_no_labels_or_it_is_asked_to(tmp_path, labels, options, normal):
     for name in "pump1", "pump2":
@@ -266,3 +282,13 @@ def test_init_finds_anomalies_where_there_are_no_labels_or_it_is_asked_to(tmp_pa
     assert (advice.job.data.task, advice.job.data.normal) == ("anomaly", normal)
     assert advice.job.data.channels == ("speed", "power")
     assert [problem[:18] for problem in advice.problems] == ["no label was found"] * (not labels)
+
+
+def test_init_guesses_what_is_normal_without_the_held_out_devices(tmp_path):
+    for name, labels in ("pump1", ["idle", "idle", "rubs"] * 30), ("pump2", ["rubs"] * 200):
+        (tmp_path / name).mkdir()
+        rows = zip(running(np.random.default_rng(0), len(labels))[:, 0], labels, strict=True)
+        (tmp_path / name / "log.csv").write_text("speed,label\n" + "".join(f"{x:.2f},{y}\n" for x, y in rows))
+    advice = fedge.init(tmp_path, task="anomaly", holdout=["pump2"])
+    assert advice.job.data.normal == ("idle",)
+    assert "left out" not in advice.found

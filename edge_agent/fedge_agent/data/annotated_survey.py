@@ -39,11 +39,12 @@ def _surveyed(annotator: Annotator) -> Annotations | None:
             most, filled = max(most, len(held)), filled + bool(held)
     if not filled:
         return None
+    common = dict(values.most_common(10 * MOST_VALUES))
     return Annotations(
         task=annotator.spec.task,
         images=shapes.total(),
         shapes=dict(shapes.most_common(MOST_VALUES)),
-        values=dict(values.most_common(10 * MOST_VALUES)),
+        values={value: common[value] for value in (*annotator.numbering(), *sorted(common)) if value in common},
         most=1 << (most - 1).bit_length(),
         problems=(*faults, *notes.sentences()),
     )

@@ -53,6 +53,10 @@ class Annotator(ABC):
         """The classes that a label file names, whatever the job's are. Empty if it proves to be no label file."""
         return []
 
+    def numbering(self) -> list[str]:
+        """The classes that `values` has met, in the order of their numbers, if the files give them any."""
+        return []
+
     def stem(self, source: Source) -> str:
         """What a label file's name has in common with its image's."""
         return fold(source.path.stem)

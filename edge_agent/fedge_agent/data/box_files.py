@@ -9,6 +9,7 @@ from xml.parsers import expat
 
 from fedge_agent.data.names import NUMBER
 from fedge_agent.data.sources import Source
+from fedge_core.encoding import encoding_of
 from fedge_core.names import fold
 
 LARGEST_FILE = 1 << 20  # bytes
@@ -57,7 +58,7 @@ def bytes_of(source: Source) -> bytes:
 
 def text_of(source: Source) -> str:
     try:
-        return bytes_of(source).decode("utf-8-sig")
+        return (content := bytes_of(source)).decode(encoding_of(content))
     except UnicodeDecodeError:
         raise Faulty("is not UTF-8 text") from None
 

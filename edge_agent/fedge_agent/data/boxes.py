@@ -1,6 +1,7 @@
 """Images with Pascal VOC or YOLO labels, for detection. docs/detection.md has the rules."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -69,13 +70,15 @@ class Boxes(Annotator):
         except Faulty as fault:
             raise file.error(fault.reason, line=fault.line) from None
 
+    def numbering(self) -> list[str]:
+        names = max((each.names for each in self._lists.used()), key=len, default={})
+        return [names[number] for number in sorted(names)]
+
     def _named(self, file: Source) -> BoxFile:
         """With names in place of YOLO's numbers."""
         listed = self._lists.of(file) if file.name.lower().endswith(".txt") else None
         found = box_file(file, poses=bool(listed and listed.poses))
-        return BoxFile(
-            [box._replace(label=self._name(box, listed)) for box in found.boxes], found.in_pixels, found.size
-        )
+        return replace(found, boxes=[box._replace(label=self._name(box, listed)) for box in found.boxes])
 
     def _name(self, box: Drawn, listed: ClassList | None) -> str:
         """With no list, a number is a place in the job's classes, unless their labels are numbers themselves."""
@@ -91,9 +94,9 @@ class Boxes(Annotator):
         found, size = self._named(file), np.array([picture.width, picture.height])
         rows = np.zeros((len(found.boxes), COLUMNS))
         corners = np.reshape([box.corners for box in found.boxes], (-1, 2, 2))
-        corners = (_in_fractions(corners, found.size, picture, reading, file) if found.in_pixels else corners).clip(
-            0, 1
-        )
+        if found.in_pixels:
+            corners = _in_fractions(corners, found.size, picture, reading, file)
+        corners = corners.clip(0, 1)
         sound = ((corners[:, 1] - corners[:, 0]) * size >= THINNEST).all(1)
         reading.labels.unit = "object"
         for row, box, usable in zip(rows, found.boxes, sound, strict=True):

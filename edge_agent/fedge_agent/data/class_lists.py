@@ -37,9 +37,18 @@ class ClassLists:
             self._by_folder[folder] = _agreed(next(filter(None, near), self._read))
         return self._by_folder[folder]
 
+    def used(self) -> list[ClassList]:
+        """By the label files that have been asked about."""
+        return [*filter(None, self._by_folder.values())]
+
     @cached_property
     def _read(self) -> list[ClassList]:
-        return [found for found in map(_class_list, self.sources) if found.names]
+        lists = [found for found in map(_class_list, self.sources) if found.names]
+        # With no list at all a number is a place in the job's classes, which may well be another class.
+        for source in self.sources if not lists else ():
+            if not text_of(source).strip():
+                raise source.error("is empty; list the classes in it, in the order of their numbers, or delete it")
+        return lists
 
 
 def _agreed(lists: list[ClassList]) -> ClassList | None:

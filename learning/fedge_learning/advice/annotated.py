@@ -2,18 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from math import ceil
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fedge_core.description import Description
-from fedge_core.errors import DataError
+from fedge_core.errors import DataError, counted
+from fedge_core.job.model import BY_TASK
+from fedge_core.job.spatial import DEFAULTS
 from fedge_learning.advice import boxes, masks
 from fedge_learning.advice.pool import Pool
 from fedge_learning.advice.sheet import Sheet
 from fedge_learning.advice.target import Target
 
-# By task: what writes the classes, the shape, the model and the training.
-WRITERS: dict[str, Callable[[Sheet, Pool], None]] = {"segmentation": masks.write, "detection": boxes.write}
+STEPS, MOST_EPOCHS, ROUNDS = 16, 4, 60  # STEPS in a round, for a typical device
+GRAIN = 8  # pixels, of which each side is a multiple
+
+
+class Writer(NamedTuple):
+    classes: Callable[[Sheet, Pool], None]
+    labels: str
+    side: int  # pixels, of a square with the same area as the shape
+    sizing: str  # how to choose another shape
+
+
+WRITERS = {
+    "segmentation": Writer(masks.write, "masks", 112, "larger finds thinner things, and trains more slowly"),
+    "detection": Writer(boxes.write, "boxes", 222, "the smallest objects should be 12 pixels across in it"),
+}
 
 
 def task_of(devices: Mapping[str, Description], asked: str | None, folders: bool) -> str | None:
@@ -47,4 +64,25 @@ def write(sheet: Sheet, pool: Pool, task: str) -> None:
     sheet.set("data", "kind", "images")
     sheet.set("data", "task", task, "each image has a label file of its own")
     sheet.found["task"] = task
-    WRITERS[task](sheet, pool)
+    WRITERS[task].classes(sheet, pool)
+    _shape(sheet, pool, WRITERS[task])
+    _training(sheet, pool, task)
+
+
+def _shape(sheet: Sheet, pool: Pool, writer: Writer) -> None:
+    channels = 3 if any(not size.startswith("1x") for size in pool.shapes) else 1
+    _, height, width = map(int, pool.shapes.most_common(1)[0][0].split("x"))
+    scale = min(writer.side / (height * width) ** 0.5, 1)
+    rows, columns = (max(round(side * scale / GRAIN), 1) * GRAIN for side in (height, width))
+    sheet.set("data", "shape", (channels, rows, columns), f"channels, height, width; {writer.sizing}")
+    sheet.found["kind"] = f"images with {writer.labels}, most often {width} by {height}, scaled to {columns} by {rows}"
+
+
+def _training(sheet: Sheet, pool: Pool, task: str) -> None:
+    model, devices, batch = BY_TASK[task], len(pool.devices), DEFAULTS[task]["training.batch_size"]
+    sheet.set("model", "name", model, f'or your own, as "file.py:Class"; see docs/{task}.md')
+    sheet.set("training", "rounds", ROUNDS, "more if the validation score is still rising at the end")
+    if (epochs := min(round(STEPS / ceil(pool.rows / devices / batch)), MOST_EPOCHS)) > 1:
+        sheet.set("training", "epochs", epochs, "a device has few images, so it goes over them several times a round")
+    sheet.set("methods.randomize", "flip", True, "false if left and right are told apart")
+    sheet.found["training"] = f"{model}; {ROUNDS} rounds of {counted(devices, 'device')}; {pool.rows:,} images"

@@ -61,8 +61,8 @@ def _write_normal(sheet: Sheet, pool: Pool, goal: Target, asked: Sequence[str]) 
     for name in asked:
         if fold(name) not in map(fold, labels):
             raise DataError(f'--normal: no sample has the label "{name}"; {nearest(name, labels)}')
-    normal = list(asked) or [name for name in labels if fold(name) in NORMAL_NAMES] or labels[:1]
-    guessed = not asked and len(labels) > 1
+    normal = list(asked) or [name for name in labels if fold(name) in NORMAL_NAMES] or [_commonest(pool, goal)]
+    guessed = not asked and (len(labels) > 1 or fold(labels[0]) not in NORMAL_NAMES)
     if not goal.column:
         sheet.set("data", "label_from", "folder", "a file's label is the name of its folder")
     elif pool.format == "text":
@@ -72,6 +72,14 @@ def _write_normal(sheet: Sheet, pool: Pool, goal: Target, asked: Sequence[str]) 
     sheet.found["classes"] = f"normal: {listed(normal, 12)}" + " (a guess; --normal names others)" * guessed
     if others := [name for name in labels if fold(name) not in map(fold, normal)]:
         sheet.found["classes"] += f"; anomalous: {listed(others, 12)}"
+
+
+def _commonest(pool: Pool, goal: Target) -> str:
+    """On the training devices. Where most rows have no label, those are the normal ones, and the labels mark faults."""
+    if goal.column and (goal.column.typical("missing") or 0) > 0.5:
+        return NORMAL_NAMES[0]
+    counts = merged(own for device, own in goal.counts.items() if device in pool.devices)
+    return counts.most_common(1)[0][0] if counts else _labels(goal)[0]
 
 
 def _labels(goal: Target) -> list[str]:

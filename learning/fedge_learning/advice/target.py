@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedge_core.description import FEWEST, MOST_VALUES
 from fedge_core.errors import DataError, listed, nearest
@@ -78,8 +78,8 @@ def find(pool: Pool, label: str | None, folders: bool, task: str | None) -> Targ
 
 def among(pool: Pool, target: Target, task: str | None) -> Target:
     """The same label, as only these devices have it."""
-    if target.watched:
-        return target
+    if target.watched:  # only held-out devices may have labels
+        return replace(target, column=target.column and pool.columns.get(fold(target.column.name), target.column))
     if not target.column:
         return of_folders(pool)
     return _of_column(pool.columns[fold(target.column.name)], target.reason, task)

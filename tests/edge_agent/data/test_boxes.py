@@ -82,6 +82,13 @@ def test_each_tools_files_give_the_same_boxes(read, layout):
     assert read(LAYOUTS[layout]) == ([[CAT, DOG]], "")
 
 
+def test_files_that_powershell_wrote_give_the_same_boxes(read, tmp_path):
+    read(LAYOUTS["labelimg"])
+    for path in tmp_path.glob("data/*.txt"):
+        path.write_text(path.read_text(), "utf-16")
+    assert read({}) == ([[CAT, DOG]], "")
+
+
 def test_an_empty_file_is_background_and_a_missing_one_is_not(read):
     files = {"a.txt": YOLO, "b.txt": "", "c.xml": voc(), "d.xml": ""} | {f"{name}.jpg": None for name in "abcde"}
     assert read(files) == (
@@ -182,3 +189,19 @@ def test_a_list_of_classes_in_doubt_stops_the_device(read, tmp_path, write, refu
     read(LAYOUTS["labelimg"])
     write(text, "data/data.yaml")
     assert cause in str(refusal(tmp_path / "data", spec()))
+
+
+@pytest.mark.parametrize("name", ["classes.txt", "data.yaml"])
+def test_a_list_that_was_left_empty_is_not_taken_for_none(read, tmp_path, write, refusal, name):
+    read(LAYOUTS["no list"])
+    write("\r\n", f"data/{name}")
+    assert f"{name}: is empty" in str(refusal(tmp_path / "data", spec()))
+
+
+@pytest.mark.parametrize(
+    ("images", "share", "kept"), [(39, 0.15, 0), (40, 0.15, 10), (80, 0.15, 12), (33, 0.3, 10), (40, 0, 0)]
+)
+def test_a_device_keeps_back_enough_images_to_be_scored_or_none(read, tmp_path, images, share, kept):
+    read({f"{number}.{suffix}": text for number in range(images) for suffix, text in (("jpg", None), ("txt", YOLO))})
+    found = load(tmp_path / "data", spec(), share)
+    assert (len(found.train), len(found.validation)) == (images - kept, kept)
