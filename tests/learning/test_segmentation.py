@@ -101,6 +101,7 @@ def test_what_cannot_segment_is_refused(sections, cause):
         (lambda mask: mask == 1, 2),
         (lambda mask: mask * 100, 3),
         (lambda mask: np.uint8(shapes.COLOURS[mask]), 3),
+        (lambda mask: np.uint8([0, 128, 255])[mask], 3),
     ],
 )
 def test_init_writes_a_job_that_reads_the_masks(tmp_path, paint, classes):

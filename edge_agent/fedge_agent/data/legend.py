@@ -28,7 +28,7 @@ class Legend:
         count = len(spec.classes)
         self._void = {value: VOID for each in spec.void if (value := pixel_value(each)) is not None}
         listed = values_of(spec)
-        self._coloured = any(value >= COLOURED for value in listed)
+        self.coloured = any(value >= COLOURED for value in listed)
         self._by_position = listed == {index: index for index in range(count)}
         self._binary = self._by_position and count == 2 and not self._void.keys() & WHITES
         self._meanings = dict.fromkeys(WHITES, 1 if self._binary else VOID) | listed | self._void
@@ -37,10 +37,10 @@ class Legend:
     def classes(self, mask: "Image", size: tuple[int, ...], turn: int | None) -> tuple[NDArray[np.uint8], int]:
         """Each pixel's class, at that width and height and then turned, and how many had a value that is not listed."""
         small = shrunk(mask, size, turn)
-        values = colours(small) if self._coloured else self._numbers(mask, small)
+        values = colours(small) if self.coloured else self._numbers(mask, small)
         found, places, counts = np.unique(values.ravel(), return_inverse=True, return_counts=True)
         meanings = np.array([self._meanings.get(value, UNLISTED) for value in found.tolist()])
-        if self._coloured and mask.format == "JPEG":
+        if self.coloured and mask.format == "JPEG":
             meanings = self._nearest(found)
         if self._by_position and found.tolist() == [0, 255] and 255 not in self._void and self._count > 2:
             raise Unfit(
@@ -85,7 +85,7 @@ class Legend:
         return np.where(gaps.min(1) <= BLUR, meanings[gaps.argmin(1)], UNLISTED)
 
     def _stranger(self, value: int) -> Unfit:
-        if value >= COLOURED and not self._coloured:
+        if value >= COLOURED and not self.coloured:
             cure = 'but the job gives none; list them, as in data.label_values = { road = ["#804080"] }'
             return Unfit(f"has colours such as {as_written(value)}, {cure}", f"has colours, {cure}")
         cure = "is no class; give it to one in data.label_values, or list it in data.void"
@@ -122,6 +122,15 @@ def _has_greys(mask: "Image") -> bool:
     """Whether its palette has nothing else."""
     palette = np.array(mask.getpalette() or [0, 0, 1]).reshape(-1, 3)
     return bool((palette == palette[:, :1]).all())
+
+
+def swatches(mask: "Image") -> set[tuple[int, int]]:
+    """The indices and colours of a palette that is not all grey, less any colour that pads it."""
+    if mask.mode != "P" or _has_greys(mask):
+        return set()
+    palette = np.reshape(mask.getpalette() or (), (-1, 3)) @ [1 << 16, 1 << 8, 1]
+    found, places, counts = np.unique(palette, return_index=True, return_counts=True)
+    return set(zip(places[counts == 1].tolist(), found[counts == 1].tolist(), strict=True))
 
 
 def shrunk(mask: "Image", size: tuple[int, ...], turn: int | None = None) -> "Image":

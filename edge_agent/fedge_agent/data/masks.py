@@ -1,6 +1,8 @@
 """Masks: images whose pixels say the class of each pixel of another. Which files they are, and how they lie on it."""
 
 import re
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedge_agent.data import images
 from fedge_agent.data.annotations import Annotator
-from fedge_agent.data.legend import Legend, Unfit, patches
+from fedge_agent.data.legend import Legend, Unfit, patches, swatches
 from fedge_agent.data.reading import Reading
 from fedge_agent.data.sources import Source
 from fedge_core.job import Data
@@ -29,6 +31,11 @@ WORDS = r"masks?|labels?|gt|seg|segmentation|annotation|gtfine_label(train)?ids"
 MASK_NAME = re.compile(rf"[-_. ]({WORDS})$|^(mask|label|gt|seg)(?=[-_ 0-9])[-_ ]?")
 IMAGE_NAME = re.compile(r"[-_. ](image|img|rgb|sat|leftimg8bit)$|^(image|img)(?=[-_ 0-9])[-_ ]?")
 SLACK = 0.02  # between the proportions of an image and its mask, beyond a pixel's rounding
+COMPARED = 100  # masks, by their palettes
+REORDERED = (
+    "has a palette in another order than other masks', so its indices are no classes; "
+    'list the colours, as in data.label_values = { road = ["#804080"] }'
+)
 
 
 class Masks(Annotator):
@@ -60,6 +67,8 @@ class Masks(Annotator):
         try:
             with file.reading():
                 mask, turn = opened(file.path)
+            if not self._legend.coloured and self._is_reordered(mask):
+                raise Unfit(REORDERED)
             if turn is None and picture.turn is not None:
                 # Some tools show an image as its EXIF turns it, and some as it is stored.
                 if not _alike(mask.size, picture):
@@ -87,9 +96,23 @@ class Masks(Annotator):
     def values(self, file: Source) -> list[str]:
         try:
             with file.reading():
-                return [str(as_written(value)) for value in patches(opened(file.path)[0])]
+                mask, _ = opened(file.path)
         except images.Unreadable as reason:
             raise file.error(str(reason)) from None
+        return [str(as_written(value)) for value in patches(mask.convert("RGBA") if self._is_reordered(mask) else mask)]
+
+    def _is_reordered(self, mask: "Image") -> bool:
+        """A PNG optimizer, or a GIF's writer, gives each coloured mask a palette of its own."""
+        pairs = own | self._swatches if (own := swatches(mask)) else own
+        return any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True))
+
+    @cached_property
+    def _swatches(self) -> set[tuple[int, int]]:
+        files, found = [*self.files.values()], set[tuple[int, int]]()
+        for file in files[:: -(-len(files) // COMPARED)]:
+            with file.reading(), suppress(images.Unreadable):
+                found |= swatches(opened(file.path)[0])
+        return found
 
 
 def is_mask(source: Source) -> bool:

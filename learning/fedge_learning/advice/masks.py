@@ -1,11 +1,14 @@
 """A segmentation job's classes, from the values that its masks hold."""
 
+from itertools import pairwise
+
 from fedge_core.errors import DataError, listed
 from fedge_core.job.masks import COLOURED, VOID, as_written, pixel_value
 from fedge_learning.advice.pool import Pool, added
 from fedge_learning.advice.sheet import Sheet
 
 WHITES = {255, 65535}
+APART = 16  # grey levels
 
 
 def write(sheet: Sheet, pool: Pool) -> None:
@@ -19,6 +22,8 @@ def write(sheet: Sheet, pool: Pool) -> None:
         sheet.set("data", "classes", ["background", "object"], "black and white in the masks; any names will do")
         sheet.found["classes"] = "2: black and white"
         return
+    if VOID in values and all(b - a >= APART for a, b in pairwise(values)):  # shades to see, of which white is one
+        numbers = values
     if not 2 <= len(numbers) <= VOID:
         raise DataError(f"segmentation needs 2 to {VOID} classes, and the training devices' masks have {len(numbers)}")
     # A gap is most likely a class that the training devices seldom see.
@@ -29,7 +34,7 @@ def write(sheet: Sheet, pool: Pool) -> None:
     sheet.set("data", "classes", names, f"{why} Any names will do{', if changed below too' * (not dense)}.")
     if not dense:
         sheet.set("data", "label_values", {name: [as_written(v)] for name, v in zip(names, numbers, strict=True)})
-    if void := [value for value in values if value in WHITES]:
+    if void := [value for value in values if value not in numbers]:
         sheet.set("data", "void", void, "pixels with these values are neither learnt from nor scored")
     else:
         why = "If one of the values marks pixels that nobody labelled, take its class out, and list it here:"

@@ -7,6 +7,7 @@ from PIL import Image, ImageFilter
 
 import shapes
 from fedge_agent.data import files, spool
+from fedge_agent.data.annotated_survey import annotations_of
 from fedge_agent.serving.cutting import Frames
 from fedge_core.errors import DataError, JobError
 from fedge_sim.simulation import paths_in
@@ -175,6 +176,16 @@ def test_image_and_mask_are_stretched_alike_and_not_cropped(tmp_path):
     np.testing.assert_array_equal(y, MASK[:, 1::3])
     x = loaded(tmp_path, shape=[3, 36, 16])[0][0].transpose(1, 2, 0)
     assert np.mean(np.abs(x[:, :, None] - COLOURS).sum(3).argmin(2) == y) > 0.96
+
+
+def test_palettes_in_different_orders_are_read_by_colour_or_not_at_all(tmp_path):
+    for name, order in ("a", [0, 1, 2]), ("b", [0, 2, 1]):
+        save(tmp_path / f"images/{name}.png", PIXELS)
+        save(tmp_path / f"masks/{name}.png", with_palette(np.array(order)[MASK], COLOURS[order]))
+    with pytest.raises(DataError, match="has a palette in another order"):
+        loaded(tmp_path)
+    np.testing.assert_array_equal(loaded(tmp_path, **BY_COLOUR)[1], [MASK, MASK])
+    assert annotations_of(tmp_path).values == {"#283cdc": 2, "#787878": 2, "#dc2828": 2}
 
 
 def test_masks_stay_on_disk_and_one_that_changes_is_read_again(tmp_path, monkeypatch):
