@@ -68,7 +68,8 @@ def doubt(found: Sequence[Evidence], bounds: Bounds) -> Doubt | None:
 def _thinness(group: Evidence, bounds: Bounds) -> str:
     lost, noise = _lost(group.gap), group.gap.noise
     if group.samples < FEWEST:
-        return f"the canaries have {group.samples} samples between them, and {FEWEST} are needed"
+        cure = "name more with --canary, held-out boards too, or train with a larger evaluation.validation"
+        return f"the canaries have {group.samples} samples between them, and {FEWEST} are needed; {cure}"
     if group.kind == "chance":
         return "" if -lost > CANARY * noise else f"it is not shown to be better than chance: {described(group)}"
     if lost + CONFIDENT * noise > _allowed(group, bounds) + MARGIN:
