@@ -59,6 +59,10 @@ def test_a_report_answers_the_five_questions_fetches_nothing_and_shows_names_as_
         page.get_by_role("button", name="Time").first.click()
         assert tooltip(page, "Scores over the run", 0.37, 100)[:3] == ["Round 1", "Validation\n66.7%", "Time\n10 s"]
 
+        page.set_viewport_size({"width": 600, "height": 700})
+        remarks = page.locator(".devices td.words").first.bounding_box()
+        assert remarks["x"] + remarks["width"] <= 600
+
         page.emulate_media(color_scheme="dark")
         page.set_viewport_size({"width": 360, "height": 700})
         eventually(lambda: page.evaluate("document.documentElement.scrollWidth") <= 360)
