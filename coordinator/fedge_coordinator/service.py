@@ -176,6 +176,8 @@ class Service:
                     found[digest] = release
                     digests += release.audience.releases.values() if release.audience else ()
         self._releases = found
+        if state and state.stage == "rollback" and (known := self.machine.rollout.state) and known.serve != state.serve:
+            log.info("rolling back to %s", f"release {state.number}" if state.number else "no release")
         self._carry_out(self.machine.roll_out(state, self._releases, now))
 
     def _decide(self, decided: Decided) -> None:

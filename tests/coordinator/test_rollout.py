@@ -120,7 +120,8 @@ def test_rollback_needs_no_download_and_no_scoring(boards):
     assert len(boards.examined) == examined
 
 
-def test_rollback_walks_back_through_what_was_served(boards):
+def test_rollback_walks_back_through_what_was_served(boards, caplog):
+    caplog.set_level("INFO")
     with pytest.raises(FedgeError, match="nothing to roll back"):
         boards.roll_back()
     for model in GOOD, BAD, BETTER, BEST:
@@ -132,6 +133,8 @@ def test_rollback_walks_back_through_what_was_served(boards):
         boards.roll_back()
     assert (boards.roll_back(0).boards, boards.serving()) == ({0: 6}, everyone(0))
     assert not (boards.folder / "a.state/model.onnx").is_symlink()
+    logged = [line.removeprefix("rolling back to ") for line in caplog.messages if line.startswith("rolling back")]
+    assert logged == ["release 3", "release 1", "no release"]
 
 
 def test_rollback_during_a_trial_only_ends_it(boards):
