@@ -2,7 +2,9 @@
 
 A command is a whole process. Its CPU time takes in the processes that it starts, but not a coordinator or an agent that
 it talks to, and its memory is the peak of the largest. A call is made in this process, which has imported torch, and
-its CPU time takes in its children's. Simulations use one process, and start with empty caches. The data is synthetic.
+its CPU time takes in its children's; the first of its kind also pays for what that imports. Simulations use one process
+and five rounds, and start with empty caches. The data is synthetic.
+
 Beside the upkeep commands stand the tools that one would use by hand: mosquitto_passwd, which makes only the password
 file, and tar with gzip, which needs the coordinator stopped and checks no database.
 """
@@ -35,8 +37,8 @@ from loopback import HOST, Processes, free_port
 FEDGE = sys.executable, "-m", "fedge"
 STATES = "ok", "slipping", "blocked"
 ROUNDS = "training.rounds=5"
-# The first run until they are stopped, and are timed as calls. The others change the system's services.
-UNTIMED = {"agent", "gateway", "dashboard", "install", "uninstall"}
+# Three run until they are stopped, and are timed as calls. Two change the system's services. The last is a guard.
+UNTIMED = {"agent", "gateway", "dashboard", "install", "uninstall", "require_something()"}
 # Linux hands a process's peak memory down to those that it starts, so a small one stands between.
 LAUNCHER = """
 import os, sys, time
@@ -71,7 +73,6 @@ class Timer:
         shown = " ".join(word for word in words if "=" not in word)
         row = self.rows.setdefault((self.grows, shown, name), {"grows": self.grows, "command": shown, "call": name})
         row |= {f"{key}{self.size}": value and round(value, 0 if key == "mib" else 3) for key, value in spent.items()}
-        print(row, file=sys.stderr)
         return result
 
     def untimed(self) -> list[str]:
@@ -222,6 +223,7 @@ def main() -> None:
     for grows in options.only:
         for size, part in zip(("", "_x10"), PARTS[grows], strict=False):
             do.grows, do.size = grows, size
+            print(f"timing {grows}{size}", file=sys.stderr)
             with TemporaryDirectory() as folder, chdir(folder):
                 part(do)
     report.write("commands", [*do.rows.values()], options.out)
