@@ -34,7 +34,7 @@ def _threshold(network: Network, job: Job) -> list[Way]:
     if not job.data.watches:
         return []
     least: dict[Split, int] = {"train": thresholds.FEWEST}
-    return [Way("threshold", thresholds.own(job), (THRESHOLD,), least, doubts=(thresholds.FAR,), again=0)]
+    return [Way("threshold", thresholds.own(job), (THRESHOLD,), least, doubts=thresholds.DOUBTS, again=0)]
 
 
 def _personal(network: Network, job: Job) -> list[Way]:

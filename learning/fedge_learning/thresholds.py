@@ -19,7 +19,7 @@ from fedge_learning.network import Named
 from fedge_learning.routine import Routine, once, summed
 from fedge_learning.tasks.anomaly import SPREAD, THRESHOLD
 
-TRAINED, FRESH = "local/scores/train", "local/scores/validation"
+TRAINED, FRESH, EARLY = "local/scores/train", "local/scores/validation", "local/scores/early"
 SCORE = ANSWER + "score"
 
 TAIL = 0.05  # the least share of the scores that lies above the high quantile
@@ -30,7 +30,10 @@ OWN_RANGE = 2.5  # a board's high quantile, times its median, at most
 OWN_SPREAD = 0.5, 1.5  # bounds on a board's, times the fleet's
 TIGHTEST = 0.7  # a board's threshold, times the fleet's, since it may not yet have met every way of running normally
 FARTHEST = 3.0  # a board's median score, beyond which it fits no threshold
+FIRST, RISE = 32, 1.5  # samples that show how a board began; and the factor on their median that is a lasting change
 FAR = "most of its data is far from normal running: the machine may be faulty already, or its sensor unlike the others"
+RISEN = "its data began as normal running, and has been anomalous since: the machine may have become faulty"
+DOUBTS = FAR, RISEN
 FEWEST = 200  # samples, for a threshold of a board's own
 
 
@@ -39,8 +42,7 @@ def counting(distances: Callable[[Named], Tensor]) -> Routine:
 
     def over(name: str) -> Callable[[Named], dict[str, Tensor]]:
         def count(tensors: Named) -> dict[str, Tensor]:
-            normal = tensors["batch/mask"] * (tensors["batch/y"] == 0)
-            return {name: (binned(distances(tensors)) * normal[:, None]).sum(0)}
+            return {name: (binned(distances(tensors)) * _normal(tensors)[:, None]).sum(0)}
 
         return count
 
@@ -69,14 +71,32 @@ def fitted(data: Data, trained: Tensor, fresh: Tensor, usual: Tensor | None = No
 
 
 def own(job: Job) -> Routine:
-    """Rewrites the threshold for one board, from the scores that the release itself gives there, in its precision."""
+    """Rewrites the threshold for one board, from the scores that the release itself gives there, in its precision.
+
+    A site that is merely unlike the others scores high from its start, or now and then. One that began low and has
+    stayed high has a fault, and a threshold of its own would end the alarm.
+    """
+
+    def distances(tensors: Named) -> Tensor:
+        return tensors[SCORE] * tensors[THRESHOLD]
+
+    def earliest(tensors: Named) -> dict[str, Tensor]:
+        normal = _normal(tensors)
+        first = normal * (tensors[EARLY].sum() + normal.cumsum(0) <= FIRST)
+        return {EARLY: (binned(distances(tensors)) * first[:, None]).sum(0)}
 
     def refit(tensors: Named) -> dict[str, Tensor]:
         fleets = tensors[THRESHOLD]
         found = fitted(job.data, tensors[TRAINED], tensors[FRESH], tensors[SPREAD][0])[THRESHOLD]
-        far = quantile(tensors[TRAINED], 0.5) > FARTHEST * fleets[0]
-        return {THRESHOLD: found.maximum(TIGHTEST * fleets), DOUBT: far.float()}
+        began, median = (quantile(tensors[name], 0.5) / fleets[0] for name in (EARLY, TRAINED))
+        lately = quantile(tensors[FRESH], TAIL) / fleets[0]
+        risen = (began < 1) & (median.minimum(lately) > (RISE * began).clamp(min=1))
+        return {THRESHOLD: found.maximum(TIGHTEST * fleets), DOUBT: torch.where(median > FARTHEST, 1.0, 2.0 * risen)}
 
-    passes = counting(lambda tensors: tensors[SCORE] * tensors[THRESHOLD]).unsent
+    passes = counting(distances) + summed("early", earliest, {EARLY: torch.zeros(BINS)}, "train")
     tensors = {SCORE: torch.ones(job.training.batch_size, 1), DOUBT: torch.zeros(())}
-    return passes + once("own_threshold", refit, tensors)
+    return passes.unsent + once("own_threshold", refit, tensors)
+
+
+def _normal(tensors: Named) -> Tensor:
+    return tensors["batch/mask"] * (tensors["batch/y"] == 0)

@@ -151,6 +151,18 @@ def test_a_board_that_is_faulty_already_does_not_take_that_for_normal(examined, 
     assert "not shown to be better than chance" in verdict.doubt(found.report.evidence, Bounds()).reason
 
 
+@pytest.mark.parametrize("healthy", [0, 40])
+def test_a_mild_fault_that_began_on_the_board_stays_an_anomaly_and_a_site_that_was_always_so_does_not(
+    examined, tmp_path, healthy
+):
+    x = running(np.random.default_rng(1), 300)
+    x[healthy:, 2] = 0.4
+    found, fleets, own = examined(tmp_path / "board", x)
+    assert 1 < scores(fleets, x[healthy:]).min() < scores(fleets, x[healthy:]).max() < thresholds.FARTHEST
+    assert (scores(own or fleets, x[healthy:]) > 1).tolist() == [bool(healthy)] * (300 - healthy)
+    assert found.own.fitted.note == thresholds.RISEN * bool(healthy)
+
+
 def test_a_release_that_takes_a_boards_present_fault_for_normal_is_worse(tmp_path):
     class Release:
         """Its score is a row's error code, over a threshold."""
