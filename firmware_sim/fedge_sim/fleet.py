@@ -37,7 +37,7 @@ from fedge_sim.dispatch import Dispatcher, Order
 from fedge_sim.errands import clear_bench
 from fedge_sim.links import Line
 from fedge_sim.population import Kind, kinds_of
-from fedge_sim.scarcity import Scarce
+from fedge_sim.scarcity import scarce
 from fedge_sim.workers import Workers
 
 # For a device and a frame to or from it, the seconds after which each copy arrives: none if the frame is lost.
@@ -282,8 +282,7 @@ class VirtualFleet:
             awake.foreseen.waiting, awake.foreseen = False, None
 
     def _place(self, device: _Device, work: Work) -> Order:
-        source, share = self._boards[device.name].source, self._job.simulation.labels
-        source = Scarce(source, share, self._job.seed, device.name) if share < 1 else source
+        source = scarce(self._boards[device.name].source, self._job, device.name)
         return self._dispatcher.place(work, source, device.kind.board)
 
     def _start(self, device: _Device, awake: _Awake, work: Work) -> None:

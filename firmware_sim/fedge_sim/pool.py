@@ -5,7 +5,7 @@ So no window that validates on one device overlaps a window that trains on any o
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedge_agent.data.samples import Dataset, Integers, Samples, joined
 from fedge_agent.data.unlabelled import labelled
+from fedge_agent.origins import Source
 from fedge_core.errors import JobError
 from fedge_core.job import Data, Job
 from fedge_core.plan import MIN_SAMPLES
@@ -34,9 +35,23 @@ class Share:
 
     def dataset(self, spec: Data, validation: float) -> Dataset:
         wholes = [(board.source.dataset(spec, validation), first, second) for board, first, second in self.picks]
-        train = _gathered([_picked(whole.train, chosen, spec) for whole, chosen, _ in wholes], spec)
-        rest = _gathered([whole.validation.where(chosen) for whole, _, chosen in wholes], spec)
-        return Dataset(train, rest, joined([train.where(labelled(train)), rest]), (), wholes[0][0].cache)
+        parts = [replace(w, train=_picked(w.train, a, spec), validation=w.validation.where(b)) for w, a, b in wholes]
+        return _together(parts, spec)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The source of one device that holds all the samples of these, each on the side that it has there."""
+
+    sources: Sequence[Source]
+
+    def dataset(self, spec: Data, validation: float) -> Dataset:
+        return _together([source.dataset(spec, validation) for source in self.sources], spec)
+
+
+def _together(parts: Sequence[Dataset], spec: Data) -> Dataset:
+    train, rest = (_gathered([getattr(part, split) for part in parts], spec) for split in ("train", "validation"))
+    return Dataset(train, rest, joined([train.where(labelled(train)), rest]), (), parts[0].cache)
 
 
 def _picked(train: Samples, chosen: Integers, spec: Data) -> Samples:

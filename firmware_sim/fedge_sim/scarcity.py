@@ -11,7 +11,7 @@ import numpy as np
 from fedge_agent.data.samples import Dataset, Flags, Samples, Targets
 from fedge_agent.data.unlabelled import has_label
 from fedge_agent.origins import Source
-from fedge_core.job import Data
+from fedge_core.job import Data, Job
 from fedge_core.tensors import generator
 
 STRETCHES = 5  # of a regression's samples
@@ -34,6 +34,10 @@ class Scarce:
             return replace(data, train=train.where(kept))
         labels[~kept] = spec.blank
         return replace(data, train=Samples(train.parts, train.positions, labels, train.annotations))
+
+
+def scarce(source: Source, job: Job, device: str) -> Source:
+    return Scarce(source, share, job.seed, device) if (share := job.simulation.labels) < 1 else source
 
 
 def stretches(labels: Targets, share: float, random: np.random.Generator) -> Flags:

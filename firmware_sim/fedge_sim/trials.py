@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
@@ -26,12 +27,14 @@ from fedge_coordinator.comparison.sheet import WORK
 from fedge_coordinator.enrolment import check_names, require_kind
 from fedge_coordinator.store import Store
 from fedge_core.errors import DataError, FedgeError, JobError
-from fedge_core.job import Job, Simulation
+from fedge_core.job import Job
 from fedge_core.plan import MIN_SAMPLES
+from fedge_learning.choice import settled
 from fedge_sim.fleet import Board, VirtualFleet
 from fedge_sim.folders import Folder, close_all
-from fedge_sim.pool import Deal, dealt_names
+from fedge_sim.pool import Deal, Pooled, dealt_names
 from fedge_sim.population import kinds_of, matching
+from fedge_sim.scarcity import scarce
 from fedge_sim.simulation import engine_for, folders_in, require_known
 from fedge_sim.workers import Workers, cores, on_this_machine
 
@@ -62,6 +65,7 @@ def in_simulation(
 class _Simulator:
     simulated = True
     devices: Mapping[str, str]
+    unlabelled: Mapping[str, str]
     left_out: Mapping[str, str]
 
     def __init__(
@@ -72,12 +76,17 @@ class _Simulator:
         self._found = found = self._folders()
         for name, (domain, _) in found.items():
             check_names(name, domain)
-        looks = {name: self._call(_Site(folder, scratch, {name: found[name]}).trouble, job) for name in found}
-        self.left_out = {name: trouble for name, look in looks.items() if (trouble := look.result())}
-        if len(self.left_out) == len(found) > 0:
-            raise DataError(f"no device's data can be used; {': '.join(min(self.left_out.items()))}")
-        self.devices = {name: domain for name, (domain, _) in found.items() if name not in self.left_out}
-        self._site = _Site(folder, scratch, {name: found[name] for name in self.devices})
+        sites = {name: _Site(folder, scratch, {name: found[name]}) for name in found}
+        looks = {name: self._call(site.trouble, job) for name, site in sites.items()}
+        troubles = {name: trouble for name, look in looks.items() if (trouble := look.result())}
+        if len(troubles) == len(found) > 0:
+            raise DataError(f"no device's data can be used; {': '.join(min(troubles.items()))}")
+        again = {name: self._call(sites[name].has_unlabelled, job) for name in troubles if not job.simulation.partition}
+        self.unlabelled = {name: found[name][0] for name, look in again.items() if look.result()}
+        self.left_out = {name: trouble for name, trouble in troubles.items() if name not in self.unlabelled}
+        self.devices = {name: domain for name, (domain, _) in found.items() if name not in troubles}
+        usable = {name: each for name, each in found.items() if name not in self.left_out}
+        self._site = _Site(folder, scratch, usable, frozenset(self.unlabelled))
         # Every device that a trial could have, so that a group which names none of them is refused now.
         names = {name: domain for name, (domain, _) in folders_in(data, job, None).items()}
         names |= self.trainers(replace(job, training=replace(job.training, only=frozenset())))
@@ -87,7 +96,7 @@ class _Simulator:
         self.context = sha256(repr((stamps, sorted({repr(kind.board) for kind in kinds}))).encode()).digest()
 
     def trainers(self, job: Job) -> Mapping[str, str]:
-        devices = self.devices
+        devices = {**self.devices, **self.unlabelled} if self.unlabelled and _takes_unlabelled(job) else self.devices
         if job.simulation.partition:
             pooled = {domain for domain in devices.values() if domain not in job.evaluation.holdout}
             devices = {name: name for name in dealt_names(job.simulation.devices or len(pooled)) if pooled}
@@ -129,15 +138,23 @@ class _Site:
     home: Path  # whose caches all trials share
     scratch: Path
     folders: Mapping[str, tuple[str, Folder]]  # each with its domain
+    unlabelled: frozenset[str] = frozenset()  # those of them that have too few labels
 
     def trouble(self, job: Job) -> str:
         """Why its one folder cannot be used, if it cannot. This also fills the folder's cache."""
         [board] = self._whole(job).values()
         try:
-            count = len(board.source.dataset(job.data, job.evaluation.validation).all)
+            size = len(board.source.dataset(job.data, job.evaluation.validation).all)
         except DataError as error:
             return str(error)
-        return "" if count >= MIN_SAMPLES else f"it has {count} usable samples, and a device needs {MIN_SAMPLES}"
+        return "" if size >= MIN_SAMPLES else f"it has {size} usable samples, and a device needs {MIN_SAMPLES}"
+
+    def has_unlabelled(self, job: Job) -> bool:
+        """Whether its one folder would do for a method that learns without labels."""
+        with suppress(DataError, ValueError):  # the latter for a task that takes no such samples
+            [board] = self._whole(job := replace(job, data=replace(job.data, unlabelled=True))).values()
+            return len(board.source.dataset(job.data, job.evaluation.validation).train) >= MIN_SAMPLES
+        return False
 
     def check(self, trial: Trial) -> None:
         prepared(self.home, self._fleet(trial)[0])
@@ -168,18 +185,33 @@ class _Site:
         """Only the devices that train or score, and the job for them."""
         job, holdout = trial.job, trial.job.evaluation.holdout
         boards: Mapping[str, Board] = self._whole(job)
+        takes = self.unlabelled and _takes_unlabelled(job)
+        idle = {name for name in self.unlabelled if not (job.trains(name, boards[name].domain) and takes)}
+        boards = {name: board for name, board in boards.items() if name not in idle}
         if job.simulation.partition:
             boards = Deal(boards, job)
         if job.training.only:
             boards = {name: b for name, b in boards.items() if b.domain in holdout or job.trains(name, b.domain)}
         if trial.pooled:
-            boards = Deal(boards, replace(job, simulation=Simulation(partition="iid", devices=1)))
+            job, boards = _pooled(job, boards)
         domains, groups = {name: board.domain for name, board in boards.items()}, []
         for group in job.simulation.groups:
             if (names := tuple(name for name in group.names if _names_any(name, domains))) or group.share:
                 groups.append(replace(group, names=names))
         training, simulation = replace(job.training, only=frozenset()), replace(job.simulation, groups=tuple(groups))
         return replace(job, training=training, simulation=simulation), boards
+
+
+def _pooled(job: Job, boards: Mapping[str, Board]) -> tuple[Job, Mapping[str, Board]]:
+    """One device in place of those that train, with just the labels that each of them has."""
+    held = {name: board for name, board in boards.items() if board.domain in job.evaluation.holdout}
+    sources = [scarce(board.source, job, name) for name, board in boards.items() if name not in held]
+    name = next(each for each in map("device{}".format, count()) if each not in {*held, *job.evaluation.holdout})
+    return replace(job, simulation=replace(job.simulation, labels=1.0)), {name: Board(name, Pooled(sources))} | held
+
+
+def _takes_unlabelled(job: Job) -> bool:
+    return settled(job).data.unlabelled
 
 
 def _names_any(pattern: str, domains: Mapping[str, str]) -> bool:

@@ -9,6 +9,8 @@ import pytest
 import toys
 from fedge import FedgeError, Fleet
 from fedge.standings import report
+from fedge_agent.data.unlabelled import labelled
+from fedge_agent.runner import Runner
 from fedge_sim import trials
 
 RATES = {"training.lr": [0.3, 0.001]}
@@ -207,6 +209,42 @@ def test_names_stay_text_and_a_folder_that_cannot_be_used_is_named(compare, data
     [row] = table(tmp_path / "fleet")
     assert (row["method"], row["fold"], row["worst_domain"]) == ("'@$\\y$", "'=1+$\\x$", "'=1+$\\x$")
     assert found.notes[0] == "tiny takes no part: it has 3 usable samples, and a device needs 10"
+
+
+@pytest.fixture
+def fleets(monkeypatch):
+    """Of each trial: for every training device, its samples and how many of them have a label."""
+
+    def counting(runner, work, program, *more):
+        data, counts = read(runner, work, program, *more)
+        if work.task.plan == "survey":
+            found.setdefault(work.task.series, {})[work.device] = len(data.train), len(labelled(data.train))
+        return data, counts
+
+    found, read = {}, Runner._read
+    monkeypatch.setattr(Runner, "_read", counting)
+    return found.values()
+
+
+def test_the_baselines_have_only_the_labels_that_the_fleet_has(compare, waves, fleets):
+    compare(job(simulation={"labels": 0.3}), folds="holdout", baselines=("alone", "pooled"), alone=1)
+    fleet, pooled, alone = fleets
+    labels = sum(count for _, count in fleet.values())
+    assert labels == pytest.approx(
+        0.3 * sum(len(toys.samples(waves / name, job(), "train")[1]) for name in fleet), abs=3
+    )
+    assert pooled == {"device0": (labels, labels)}
+    assert alone.items() < fleet.items()
+
+
+def test_a_device_with_no_labels_trains_only_under_methods_that_need_none(compare, data, fleets):
+    (data / "d0/waves.csv").write_text((data / "d0/waves.csv").read_text().replace("label", "remark"))
+    the_job = job(training={"method": "consistency"})
+    found = compare(the_job, data, ("fedavg", "consistency"), only=["d1"], baselines=("pooled",))
+    plain, both, pooled = fleets
+    assert (set(plain), set(both), both["d0"][1]) == ({"d2"}, {"d0", "d2"}, 0)
+    assert pooled["device0"] == (both["d0"][0] + both["d2"][0], both["d2"][1])
+    assert ({row.result.state for row in found.rows}, "too few labels on d0:" in found.notes[0]) == ({"done"}, True)
 
 
 def test_a_model_that_cannot_be_built_is_refused_before_any_trial(compare):

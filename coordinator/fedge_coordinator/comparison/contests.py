@@ -114,7 +114,7 @@ def contests_of(
         return Contest(method, fold, device, points[method], own, design.tuning_seeds, design.metric, maker)
 
     contests = [
-        contest(method, name, fold, len(trainers[name]))
+        contest(method, name, fold, len(ground.trainers(_holding_out(points[method][0].job, fold))))
         for name, fold in folds.items()
         for method in points
         if method != ALONE
@@ -125,7 +125,7 @@ def contests_of(
             contests += [contest(ALONE, name, fold, 1, device) for device in loners]
     elif ALONE in points:
         # A device's own model is the same whatever is held out, so one trial scores it for all the other folds.
-        able = {device: domain for own in trainers.values() for device, domain in own.items()}
+        able = {name: domain for own in trainers.values() for name, domain in own.items() if name in ground.devices}
         for device in _drawn(able, folds)[: max(design.alone, min(len(folds), 2))]:
             others = [domain for fold in folds.values() if able[device] not in fold for domain in fold]
             contests.append(contest(ALONE, "", others, 1, device))
@@ -160,7 +160,8 @@ def _on_one_device(job: Job, device: str, trainers: int, simulated: bool) -> Job
         buffer=None,
         deadline=1e6 if simulated else training.deadline,
     )
-    data = {key: getattr(simulation, key) for key in ("domains", "partition", "devices", "samples", "alpha", "shards")}
+    keys = "domains", "partition", "devices", "samples", "alpha", "shards", "labels"
+    data = {key: getattr(simulation, key) for key in keys}
     return replace(
         job,
         training=training,

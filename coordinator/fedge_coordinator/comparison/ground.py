@@ -21,6 +21,7 @@ class Ground(Protocol):
     simulated: bool
     slots: int  # trials that can run at once
     devices: Mapping[str, str]  # those whose data can be used, and their domains
+    unlabelled: Mapping[str, str]  # likewise, those with too few labels: they train only where a method needs none
     left_out: Mapping[str, str]  # the others, and why
     context: bytes  # changes when the devices or their data do
 

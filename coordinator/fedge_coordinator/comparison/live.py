@@ -52,13 +52,14 @@ def on_fleet(folder: Path, job: Job, aside: Sequence[str]) -> Iterator[Ground]:
 class _Fleet:
     simulated, slots = False, 1
     devices: Mapping[str, str]
+    unlabelled: Mapping[str, str]
     left_out: Mapping[str, str]
 
     def __init__(self, store: Store, job: Job, aside: Sequence[str]) -> None:
         """It starts with a run of no rounds, whose counts and scores tell which devices have data, and which data."""
         from fedge_learning.choice import methods_of  # loads torch
 
-        self._store = store
+        self._store, self.unlabelled = store, {}
         enrolled = {name: device.domain for name, device in store.devices().items() if not device.revoked}
         for domain in job.evaluation.holdout:
             if domain not in (domains := sorted(set(enrolled.values()))):

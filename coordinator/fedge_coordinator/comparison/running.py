@@ -70,6 +70,8 @@ def compare(
         raise FedgeError(f"a comparison is already running in {folder}")
     with lock, opener(aside) as ground:
         notes = [f"{name} takes no part: {why}" for name, why in ground.left_out.items()]
+        if names := sorted(ground.unlabelled):
+            notes.append(f"too few labels on {listed(names)}: only methods that need none train there, and none scores")
         notes += [SPENT] * private
         for note in notes[: standings.MOST_NOTES]:
             log.warning(note)

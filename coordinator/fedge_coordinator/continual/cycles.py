@@ -136,6 +136,8 @@ def _go_on_from(base: RunState, theirs: dict[str, bytes], state: RunState, blobs
     rounds = job.continual.rounds or ceil(job.training.rounds / SHARE) or ROUNDS
     if any(stage.first_round > 1 or stage.last_round for plan in program.plans.values() for stage in plan.stages):
         rounds = job.training.rounds  # for which its periods were compiled
+        if job.continual.rounds not in (None, rounds):
+            state.notes += (f"continual.rounds is ignored: this job's graphs were compiled for {rounds} rounds",)
     state.job = replace(
         job,
         model=replace(job.model, weights=f"{RUN_PREFIX}{base.number}"),
