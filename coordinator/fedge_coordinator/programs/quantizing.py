@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -163,10 +162,7 @@ def _for_novelty(network: Network, job: Job, values: Named, cache: Path, source:
     both, key = routines["calibrate"] + routines["assess"], json.encode([job.model, job.methods, source]).decode()
     examples = {**values, **both.tensors, **example_batch(job, values)}
     graphs = {name: compile_function(fn, examples, cache=cache, key=name + key) for name, fn in both.functions.items()}
-    return {
-        name: replace(routine, stages=tuple(structs.replace(stage, most=SCORED) for stage in routine.stages))
-        for name, routine in routines.items()
-    }, graphs
+    return {name: routine.staged(most=SCORED) for name, routine in routines.items()}, graphs
 
 
 def _program(main: Program, batch: int, routines: dict[PlanName, Routine], graphs: dict[str, bytes]) -> Program:
