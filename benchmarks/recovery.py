@@ -28,7 +28,6 @@ from report import Row
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import toys
 from faults import outages
-from faults.forks import Forks
 from faults.harness import RealFleet
 
 Play = Callable[..., Any]

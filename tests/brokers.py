@@ -1,6 +1,7 @@
 """Real brokers, and things to put in front of them, all on loopback."""
 
 import getpass
+import os
 import queue
 import select
 import socket
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 from fedge_core.address import Address
@@ -16,11 +18,15 @@ from fedge_core.link import Connected, Link
 
 HOST = "127.0.0.1"
 WAIT = 30  # seconds before something that should be prompt is given up on
+_first = 10_000 + os.getpid() % 100 * 200
+_ports = cycle(range(_first, _first + 200))
 
 
 def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free: it is below those that the kernel hands out, and in a range of this process."""
+    while True:
+        with suppress(OSError), socket.create_server((HOST, next(_ports))) as listener:
+            return listener.getsockname()[1]
 
 
 def wait_until(condition):

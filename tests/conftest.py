@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import toys
 from processes import Processes
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile fedge anew
+sys.dont_write_bytecode = False
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,6 +9,10 @@ import time
 
 import pytest
 
+from forks import forks
+
+LIGHT = "agent", "gateway", "predict"
+
 
 class Processes:
     def __init__(self, folder):
@@ -23,18 +27,30 @@ class Processes:
             process.kill()
             process.wait()
 
-    def start(self, *arguments, python=sys.executable):
-        log = self.folder / f"process{len(self._started)}.log"
-        with log.open("w") as output:
-            command = [python, "-m", "fedge", *map(str, arguments)]
-            process = subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=output)
+    def start(self, *arguments, python=None, errors=None):
+        """A board's commands start as they would on one, and so does any that is given a `python`."""
+        if not python and arguments[0] not in LIGHT:
+            return self.fork(*arguments, errors=errors)
+        log = self._log()
+        with log.open("a") as output, (errors or log).open("a") as error_output:
+            command = [python or sys.executable, "-m", "fedge", *map(str, arguments)]
+            process = subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=error_output)
         process.output = log.read_text
         self._started.append(process)
         return process
 
-    def run(self, *arguments, python=sys.executable):
-        command = [python, "-m", "fedge", *map(str, arguments)]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=300, check=False)
+    def fork(self, *arguments, **options):
+        """Its memory and its start are not a real one's."""
+        self._started.append(forks().start(arguments, self.folder, self._log(), **options))
+        return self._started[-1]
+
+    def _log(self):
+        return self.folder / f"process{len(self._started)}.log"
+
+    def run(self, *arguments, python=None):
+        errors = self._log().with_suffix(".errors")
+        process = self.start(*arguments, python=python, errors=errors)
+        return subprocess.CompletedProcess(arguments, process.wait(300), process.output(), errors.read_text())
 
     def ok(self, *arguments, **options):
         done = self.run(*arguments, **options)

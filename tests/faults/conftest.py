@@ -2,16 +2,13 @@ from functools import partial
 
 import pytest
 
-from faults.forks import Forks
 from faults.harness import RealFleet
 
 
 @pytest.fixture(scope="session")
-def real_fleet(mosquitto_program, waves, tmp_path_factory):
+def real_fleet(mosquitto_program, waves):
     """Makes a `RealFleet` of a folder, and of lines for Mosquitto as `config`."""
-    with Forks() as forks:
-        graphs = tmp_path_factory.mktemp("graphs")
-        yield partial(RealFleet, program=mosquitto_program, forks=forks, waves=waves, graphs=graphs)
+    return partial(RealFleet, program=mosquitto_program, waves=waves)
 
 
 @pytest.fixture

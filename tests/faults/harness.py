@@ -15,11 +15,11 @@ SETTINGS = ("evaluation.holdout=[]", f"training.min_devices={len(TRAINERS)}")
 class RealFleet(Processes):
     """A context manager. The job is `toys.JOB`, which is under `sync`, on `TRAINERS`; `settings` are as for --set."""
 
-    def __init__(self, folder, *, program, forks, waves, graphs, config=""):
+    def __init__(self, folder, *, program, waves, config=""):
         super().__init__(folder)
         self.fleet, self.waves = Fleet(folder / "fleet"), waves
         self.broker = Mosquitto(program, config)
-        self._forks, self._graphs, self._stack = forks, graphs, ExitStack()
+        self._stack = ExitStack()
         (folder / "job.toml").write_text(toys.JOB)
 
     def __enter__(self):
@@ -30,12 +30,6 @@ class RealFleet(Processes):
     def __exit__(self, *_):
         self._stack.close()
 
-    def fork(self, *arguments, **options):
-        """As `start`, for a command that needs torch. Its memory and its start are not a real one's."""
-        log = self.folder / f"process{len(self._started)}.log"
-        self._started.append(self._forks.start(arguments, self.folder, log, **options))
-        return self._started[-1]
-
     def finish(self, *arguments, status=0, **options):
         """Forks a command, and returns its output."""
         process = self.fork(*arguments, **options)
@@ -44,7 +38,6 @@ class RealFleet(Processes):
 
     def coordinator(self, *settings, once=True, url=None, **options):
         """Starts the job, or resumes it."""
-        self.lend_graphs(self.fleet.dir)
         arguments = "--dir=fleet", "--broker", url or self.broker.url, *["--once"] * once
         return self.fork("coordinator", "job.toml", *arguments, *as_options(settings), **options)
 
@@ -70,19 +63,12 @@ class RealFleet(Processes):
         data, simulated = self.folder / "trainers", self.folder / "simulated"
         for name in TRAINERS:
             shutil.copytree(self.waves / name, data / name, dirs_exist_ok=True)
-        self.lend_graphs(simulated)
         options = "--data", data, "--dir", simulated, "--processes=1", *as_options(settings)
         self.finish("simulate", "job.toml", *options)
         return Fleet(simulated).status().model_sha256
 
     def job(self, *settings):
         return load_job(self.folder / "job.toml", [*SETTINGS, *settings])
-
-    def lend_graphs(self, folder):
-        """The tests share one cache of compiled graphs."""
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if not (folder / "graphs").exists():
-            (folder / "graphs").symlink_to(self._graphs)
 
 
 def as_options(settings):

@@ -54,7 +54,6 @@ def test_a_fleet_in_1970_whose_clocks_then_jump_about_ends_with_the_same_model(r
     authority.cert_pem.write_to_path(ca := real.folder / "ca.pem")
     authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem := real.folder / "broker.pem")
     expected = real.undisturbed(rounds)
-    real.lend_graphs(real.fleet.dir)
     with Mosquitto(mosquitto_program, f"certfile {pem}\nkeyfile {pem}") as broker:
         options, agents = ("--dir=fleet", f"--broker=mqtts://{HOST}:{broker.port}?ca={ca}"), []
         for name in TRAINERS:

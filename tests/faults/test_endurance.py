@@ -50,7 +50,6 @@ def test_memory_descriptors_and_disk_stay_bounded_for_a_thousand_rounds(real, tm
     long = os.environ.get("FEDGE_LONG")
     model = ["model.args={}"] if long else ["model.name=mlp", "model.args={hidden=[8]}", "data.stride=32"]
     options = "--dir=fleet", "--broker", real.broker.url, *as_options([*model, "training.rounds=1000000"])
-    real.lend_graphs(real.fleet.dir)
     started = {"coordinator": (real.start if long else real.fork)("coordinator", "job.toml", *options)}
     started["agent"], _ = (real.agent(name) for name in TRAINERS)
 

@@ -18,7 +18,6 @@ def test_whoever_comes_second_to_a_folder_is_refused_and_told_who_is_there(real,
     url = real.broker.url
     token = real.fleet.enroll("plant", broker=url)
     real.fleet.backup(tmp_path / "backup")
-    real.lend_graphs(tmp_path / "simulated")
     simulate = "simulate", "job.toml", "--data", waves, "--processes=1", "--set=training.rounds=1000000"
     first = {
         "fleet": ("a coordinator", real.fork("coordinator", "--dir=fleet", "--broker", url)),

@@ -19,7 +19,6 @@ from pathlib import Path
 import pytest
 
 from brokers import HOST
-from faults.forks import Forks
 from faults.harness import RealFleet
 
 CALLS = "connect,sendto,sendmsg,sendmmsg"
@@ -30,14 +29,12 @@ def contacted(trace):
     return {f"{host}:{port}" for port, host in ports}
 
 
-def test_nothing_but_the_broker_is_contacted_and_the_hub_only_for_a_backbone(
-    tmp_path, waves, real_fleet, mosquitto_program
-):
+def test_nothing_but_the_broker_is_contacted_and_the_hub_only_for_a_backbone(tmp_path, waves, mosquitto_program):
     if not shutil.which("strace") or subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("needs strace, and the right to make a network namespace")
     trace, tests = tmp_path / "trace", Path(__file__).parents[1]
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-o", trace, "-e", f"trace={CALLS}", sys.executable]
-    command += [__file__, tmp_path, waves, real_fleet.keywords["graphs"], mosquitto_program]
+    command += [__file__, tmp_path, waves, mosquitto_program]
     quiet = re.compile(r"(?i).*_proxy|HF_.*|ORT_.*|DO_NOT_TRACK|CI")  # the libraries must behave as they do for users
     environment = {name: value for name, value in os.environ.items() if not quiet.fullmatch(name)}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
@@ -67,8 +64,8 @@ def connect_natively():
     return port
 
 
-def use_everything(folder, waves, graphs, program):
-    with Forks() as forks, RealFleet(folder, program=program, forks=forks, waves=waves, graphs=graphs) as real:
+def use_everything(folder, waves, program):
+    with RealFleet(folder, program=program, waves=waves) as real:
 
         def succeeds(process):
             assert process.wait() == 0, process.output()

@@ -44,7 +44,7 @@ def test_a_coordinator_killed_in_every_phase_and_checkpoint_ends_with_the_undist
     wanted, log = real.undisturbed(*settings), real.fleet.dir / "fleet.db-wal"
     joined(real)
 
-    # With a cache of its own, so that it has to compile. Its first rename is of the file that holds its name.
+    # Its first rename is of the file that holds its name.
     (real.fleet.dir / "graphs").mkdir()
     assert "graphs/.partial-" in killed_at(real.coordinator(*settings, held=True), trace, RENAME, 2)[-1]
     assert real.fleet.status().run is None

@@ -27,7 +27,6 @@ def test_a_masked_run_survives_kills_on_both_sides_and_its_model_is_deployed_uns
     assert status.validation["accuracy"] > 0.9
     assert [device.samples for device in status.devices] == [0] * 4
     options = "--data=trainers", "--dir=simulated", "--processes=1", "--set=evaluation.holdout=[]"
-    real.lend_graphs(real.folder / "simulated")
     simulation = real.fork("simulate", "job.toml", *options, *(f"--set={setting}" for setting in SETTINGS))
     assert simulation.wait() == 0, simulation.output()
     assert status.model_sha256 == real.status("simulated")["model_sha256"]

@@ -38,7 +38,6 @@ def test_an_update_is_sent_and_a_round_is_called_done_only_once_it_is_on_the_dis
     [at_risk] = [at_risk for line, at_risk in replayed(enrolling(), tmp_path) if '"fedge1-' in line]
     assert not at_risk & {fleet.parent, fleet, fleet / "fleet.db", fleet / "fleet.db-wal"}
 
-    real.lend_graphs(fleet)
     joining = "--join", enrol.output().strip(), "--data", real.waves / "d0", "--nice=0"
     agent = real.fork("agent", "--dir=d0", *joining, held=True)
     options = "--dir", fleet, "--broker", real.broker.url, "--once", *as_options(["training.min_devices=1"])

@@ -51,7 +51,6 @@ def test_no_secret_is_ever_in_a_log_a_command_line_or_a_file_that_others_can_rea
     site_broker = real.broker.url.replace("//", f"//site:{PASSWORD}@")
     tokens = [(tmp_path / "out/tokens.csv").read_text().split(",")[-1].strip()]
     tokens.append(Fleet(tmp_path / "site").enroll("d0", broker=site_broker))
-    real.lend_graphs(real.fleet.dir)
 
     def joining(token):
         return {"umask": 0, "environment": LOOSE["environment"] | {"FEDGE_TOKEN": token}}

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -29,27 +30,29 @@ HEAVY = (
 
 
 class Forks:
+    """The server ends when this process does, and so closes its pipe."""
+
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._server = subprocess.Popen([sys.executable, __file__], text=True, bufsize=1, **pipes)
         self._lock = threading.Lock()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._server.communicate()
-
-    def start(self, arguments, folder, log, environment=None, umask=0o022, held=False):
+    def start(self, arguments, folder, log, errors=None, environment=None, umask=0o022, held=False):
         """One that is `held` stops before it does anything, until it gets SIGCONT."""
-        log.touch()
-        request = {"arguments": [*map(str, arguments)], "folder": str(folder), "log": str(log), "umask": umask}
-        return Forked(self, self.ask(request | {"environment": environment or {}, "held": held}), log)
+        logs = log, errors or log
+        for each in logs:
+            each.touch()
+        request = {"arguments": [*map(str, arguments)], "folder": str(folder), "logs": [*map(str, logs)]}
+        request |= {"umask": umask, "environment": os.environ | (environment or {}), "held": held}
+        return Forked(self, self.ask(request), log)
 
     def ask(self, request):
         with self._lock:
             print(json.dumps(request), file=self._server.stdin)
             return json.loads(self._server.stdout.readline())
+
+
+forks = cache(Forks)
 
 
 class Forked:
@@ -94,12 +97,13 @@ def _serve():
     return None
 
 
-def _become(arguments, folder, log, umask, environment, held):
-    with Path(log).open("a") as output, Path(os.devnull).open() as nothing:
-        for number, file in enumerate((nothing, output, output)):
+def _become(arguments, folder, logs, umask, environment, held):
+    for number, path in enumerate((os.devnull, *logs)):
+        with Path(path).open("a" if number else "r") as file:
             os.dup2(file.fileno(), number)
     os.chdir(folder)
     os.umask(umask)
+    os.environ.clear()
     os.environ.update(environment)
     if held:
         os.kill(os.getpid(), signal.SIGSTOP)
