@@ -36,12 +36,12 @@ Play = Callable[..., Any]
 @contextmanager
 def player() -> Iterator[Play]:
     """Yields a function that plays a scenario on a fleet of its own."""
-    with tempfile.TemporaryDirectory() as scratch, Forks() as forks:
-        waves, graphs = toys.write_fleet(Path(scratch, "waves")), Path(tempfile.mkdtemp(dir=scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        waves = toys.write_fleet(Path(scratch, "waves"))
 
         def play(scenario: Play, *arguments: object, config: str = "") -> Any:
             folder, program = Path(tempfile.mkdtemp(dir=scratch)), mosquitto()
-            with RealFleet(folder, program=program, forks=forks, waves=waves, graphs=graphs, config=config) as real:
+            with RealFleet(folder, program=program, waves=waves, config=config) as real:
                 return scenario(real, *arguments)
 
         yield play
