@@ -49,19 +49,20 @@ class Showing:
 
         return exposition(self._viewer().fleet(None)).decode()
 
-    def require_something(self) -> None:
-        """Raises unless the folder holds a fleet or a comparison."""
-        from fedge_coordinator.comparison.sheet import JSON
-
-        if not (self.dir / JSON).exists():
-            with Store(self.dir):
-                pass
-
     def _viewer(self) -> "Viewer":
         from fedge_coordinator.dashboard.view import Viewer
 
-        self.require_something()
+        require_something(self.dir)
         return Viewer(self.dir)
+
+
+def require_something(folder: Path) -> None:
+    """Raises unless it holds a fleet or a comparison."""
+    from fedge_coordinator.comparison.sheet import JSON
+
+    if not (folder / JSON).exists():
+        with Store(folder):
+            pass
 
 
 def _writable(output: Path | str, *endings: str) -> Path:

@@ -8,6 +8,7 @@ from click import option
 from fedge import display
 from fedge.api import Fleet
 from fedge.commands import FLEET, LOG_FORMAT, PATH, RUN, app
+from fedge.showing import require_something
 from fedge_coordinator.dashboard.access import PLACE, PLACE_VARIABLE
 
 DASHBOARD = option(
@@ -29,7 +30,7 @@ def shown(fleet: Fleet, place: str | None) -> AbstractContextManager[object]:
 @LOG_FORMAT
 def dashboard(fleet: Fleet, listen: str) -> None:
     """Serve a fleet's live page and /metrics, whether or not its coordinator runs."""
-    fleet.require_something()
+    require_something(fleet.dir)
     with suppress(KeyboardInterrupt), fleet.dashboard(listen) as served:
         served.wait()
 
