@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# More than two cores have, since many tests wait on real processes.
+WORKERS ?= 4
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -7,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/fedge demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 chaos: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m chaos $(if $(SEED),--seed $(SEED))

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from processes import Processes
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile fedge anew
 sys.dont_write_bytecode = False
+gc.set_threshold(50_000)  # as in the commands that load torch
 
 
 @pytest.hookimpl(wrapper=True)

@@ -157,7 +157,7 @@ def _results(state: RunState, precision: str) -> list[str]:
 def _code(data: Data, name: str, shape: tuple[int, ...]) -> list[str]:
     return [
         "```python",
-        *(["import json", ""] if data.classes else []),
+        *(["import json"] if data.classes else []),
         "import numpy as np",
         "import onnxruntime",
         "",

@@ -64,8 +64,7 @@ USAGE: dict[TaskName, Usage] = {
         ],
         (
             'for answer in zip(*session.run(["scores", "boxes", "classes"], {"x": x})):',
-            '    least = float(metadata["min_score"])',
-            "    print([(classes[index], score, box) for score, box, index in zip(*answer) if score >= least])",
+            '    print([(classes[at], s, box) for s, box, at in zip(*answer) if s >= float(metadata["min_score"])])',
         ),
     ),
 }

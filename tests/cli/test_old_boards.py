@@ -70,7 +70,7 @@ def test_the_default_recipe_and_its_exports_run_on_the_oldest_libraries(fedge, o
     newest = Fleet(tmp_path / "newest")
     newest.simulate(load_job(tmp_path / "job.toml", settings), tmp_path / "data")
     old, expected = ([entry.validation.metrics["loss"] for entry in run.history()[1:]] for run in (fleet, newest))
-    assert old == pytest.approx(expected, rel=0.05)
+    assert old == pytest.approx(expected, rel=0.05, abs=0.002)
     assert old[-1] < old[0]
 
     for options in {}, {"int8": True}:

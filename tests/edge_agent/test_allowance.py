@@ -21,16 +21,16 @@ class Stopwatch:
     """A step takes 10 ms, scoring a batch 3 ms, and the rest 7 ms."""
 
     def __init__(self):
-        self.graphs, self.coded = [], False
+        self.graphs, self.has_coded = [], False
 
     def ran(self, program, graph):
         self.graphs.append(graph)
 
     def coded(self, program, plan):
-        self.coded = True
+        self.has_coded = True
 
     def seconds(self):
-        return (10 * self.graphs.count("step") + 3 * self.graphs.count("score") + 7 * self.coded) / 1000
+        return (10 * self.graphs.count("step") + 3 * self.graphs.count("score") + 7 * self.has_coded) / 1000
 
 
 @pytest.fixture(scope="module")

@@ -228,6 +228,6 @@ def test_a_wrong_demand_is_named(options, said):
 
 
 def test_a_survey_that_every_board_withholds_leaves_the_models_input_as_it_is():
-    blank = Tally({name: np.zeros(2) for name in (figures.SAMPLES, figures.MOMENTS)}, (), {}, {}, 3)
+    blank = Tally({name: np.zeros(2) for name in (figures.SAMPLES, figures.PRESENT, figures.MOMENTS)}, (), {}, {}, 3)
     proposal = scales.server(toys.job(), blank, True)
     assert not proposal.values and "takes raw values" in proposal.notes[0]
