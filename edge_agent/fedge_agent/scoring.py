@@ -22,6 +22,7 @@ from fedge_core.verdict import overlap_of, same_input
 MOST_SAMPLES = 2000
 SECONDS, ENOUGH = 30.0, 200  # a slow board stops after so long, once it has scored so many samples
 LARGEST = 1e30
+LEAST_STEP = 0.25  # by which one image's error is taken to be able to differ
 
 
 class NoEvidence(Exception):
@@ -159,7 +160,9 @@ def _gap(new: Errors, old: Errors, marks: _Marks, weights: Errors | None, unit_o
         # A board whose target hardly moves goes by the error that it is used to.
         unit = max(float(truths.std()), float(np.median(old)) if not unit_of else 0.0) or 1.0
     else:
-        floor = float(np.max(weights)) ** 2  # as if one more sample had differed: agreement on a few proves little
+        # As if one more sample had differed: agreement on a few proves little. An image's mark is not all or nothing.
+        step = max(float(np.ptp([new, old])), LEAST_STEP) if TASKS[marks.spec.task].placed else 1.0
+        floor = (step * float(np.max(weights))) ** 2
     differences = (new - old) / unit
     variance = float(np.sum((weights * (differences - weights @ differences)) ** 2)) + floor
     means = float(weights @ new) / unit, float(weights @ old) / unit, sqrt(variance * marks.overlap)

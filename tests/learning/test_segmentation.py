@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ from PIL import Image
 import fedge
 import shapes
 import toys
+from fedge_agent import scoring
 from fedge_agent.data.folder import Files
 from fedge_agent.prediction import Prediction
 from fedge_agent.tasks import answers_for
+from fedge_core import verdict
 from fedge_core.errors import FedgeError, JobError
+from fedge_core.release import Bounds
 from fedge_learning.choice import methods_of, settled
 from fedge_learning.network import Network
 from fedge_learning.tasks import task_of
@@ -72,6 +76,31 @@ def test_a_canary_matches_classes_by_name_and_minds_a_small_one():
     assert task.errors(ours, task.truths(TRUTH)) == pytest.approx([1 / 3], abs=0.02)
     speck = np.pad(np.ones((1, 2, 2), np.uint8), ((0, 0), (15, 15), (15, 15)))
     assert task.errors(task.truths(0 * speck), task.truths(speck)) == pytest.approx([0.5], abs=0.01)
+
+
+def test_three_canaries_with_ten_images_each_can_tell_releases_apart(tmp_path):
+    class Release:
+        """It goes by colour, and takes the top of each image for the ground."""
+
+        spec, unseen, milliseconds = shapes.job().data, True, 0.0
+        manifest, task = SimpleNamespace(validation=0.0), answers_for(spec)
+
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __call__(self, x):
+            closeness = -np.abs(x[:, None] - shapes.COLOURS[:, :, None, None]).sum(2)
+            closeness[:, 0, : self.rows] = 1
+            return {"probabilities": closeness}
+
+    def doubt(new, old):
+        found = [scoring.evidence(Release(new), old and Release(old), board) for board in boards]
+        return verdict.doubt(found, Bounds())
+
+    boards = [Files(shapes.write_device(tmp_path / str(seed), seed, 10)) for seed in range(3)]
+    assert [doubt(1, None), doubt(1, 1)] == [None, None]
+    assert "not shown to be better than chance" in doubt(18, None).reason
+    assert "it is worse" in doubt(4, 1).reason
 
 
 def test_a_shadow_measures_the_share_of_pixels_that_differ():
