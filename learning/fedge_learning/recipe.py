@@ -27,7 +27,7 @@ class Recipe:
 
 def recipe_for(job: Job) -> Recipe:
     recipe = _usual(job)
-    if job.model.task and not job.data.watches:  # nothing may be added to its loss
+    if job.model.task:  # nothing may be added to its loss
         recipe = replace(recipe, methods=tuple(name for name in recipe.methods if name in ANY_LOSS) or ("fedavgm",))
     return replace(recipe, methods=(*recipe.methods, "blackout")) if job.data.optional else recipe
 

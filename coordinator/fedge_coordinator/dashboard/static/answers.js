@@ -54,7 +54,8 @@ function learning({ status, run }) {
   const [measure, [baseline, trivial]] = [run.measures[name], baselineOf(run, status.validation, name)];
   const first = run.curves.validation.find((point) => name in point.metrics);
   let trend = `On validation, at round ${status.validation_round}`;
-  if (first && first.round < status.validation_round) {
+  // Any model passes most normal samples, so without labelled anomalies a trend would say nothing.
+  if (first && first.round < status.validation_round && name === run.metrics[0]) {
     const then = first.metrics[name];
     const words = now === then ? "Unchanged from" : now > then ? "Up from" : "Down from";
     const tone = errorOf(measure, now) < errorOf(measure, then) && !trivial ? "good" : "warn";
