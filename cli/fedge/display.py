@@ -129,7 +129,8 @@ def _rollout(found: RolloutStatus, attended: bool) -> list[str]:
         lines[0] += "; it goes on when a coordinator runs"
     if found.size and found.run:
         lines.append(f"release     {found.release} is run {found.run} in {found.precision}, {size(found.size)}")
-    lines += [f"            model {one.name}, {size(one.size)}, is on {one.boards:,} boards" for one in found.models]
+    for one in found.models:
+        lines.append(f"            model {one.name}, {size(one.size)}, is on {counted(one.boards, 'board')}")
     if found.state in ("canary", "stopped"):
         lines += [f"            {line}" for line in list(rollouts.verdicts(found))[:MOST_ROWS]]
     if len(found.boards) > 1:
