@@ -31,7 +31,7 @@ JOB = {
 }
 ONE_DEVICE = {  # the best of those tried on pooled data
     "wire.compression": "none",
-    "training.lr": 0.007,
+    "training.lr": 0.0035,
     "training.momentum": 0.9,
     "training.server_lr": 1.0,
     "training.server_momentum": 0.0,

@@ -42,7 +42,7 @@ def _usual(job: Job) -> Recipe:
     if job.data.task == "segmentation":
         return Recipe(("fedavgm", "randomize"), STEPS | {"server_momentum": 0.7}, {"lr": 0.004})
     if job.data.task == "detection":
-        return Recipe(("fedavgm", "randomize"), STEPS, {"lr": 0.006, "server_momentum": 0.8})
+        return Recipe(("fedavgm", "randomize"), STEPS, {"lr": 0.009, "server_lr": 0.7, "server_momentum": 0.7})
     # A target may be the very size or speed of a signal. And an MLP has to learn each shifted sample anew.
     if job.data.task == "classification" and (kind := kind_of(job)) and job.model.settled(job.data).name != "mlp":
         bolder = {} if kind == "images" else {"lr": 0.2, "server_momentum": 0.7}
