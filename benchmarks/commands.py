@@ -37,8 +37,8 @@ from loopback import HOST, Processes, free_port
 FEDGE = sys.executable, "-m", "fedge"
 STATES = "ok", "slipping", "blocked"
 ROUNDS = "training.rounds=5"
-# Three run until they are stopped, and are timed as calls. Two change the system's services. The last is a guard.
-UNTIMED = {"agent", "gateway", "dashboard", "install", "uninstall", "require_something()"}
+# Three run until they are stopped, and are timed as calls. Two change the system's services.
+UNTIMED = {"agent", "gateway", "dashboard", "install", "uninstall"}
 # Linux hands a process's peak memory down to those that it starts, so a small one stands between.
 LAUNCHER = """
 import os, sys, time
