@@ -80,7 +80,9 @@ def test_every_command_line_in_the_manual_has_only_real_options():
 def test_the_python_api_is_in_the_manual_with_its_real_arguments():
     public = [*fedge.__all__, *(f".{name}(" for name in dir(fedge.Fleet) if not name.startswith("_"))]
     assert not [name for name in public if name not in page("python.md")]
-    calls = re.findall(r"`((?:Fleet(?:\(dir\))?)?\.)?(\w+)(\([^`]*\))`", "".join(re.findall(r"^\| .*? \|", page("python.md"), re.M)))
+    calls = re.findall(
+        r"`((?:Fleet(?:\(dir\))?)?\.)?(\w+)(\([^`]*\))`", "".join(re.findall(r"^\| .*? \|", page("python.md"), re.M))
+    )
     assert len(calls) > 20
     for owner, name, arguments in calls:
         real = inspect.signature(getattr(fedge.Fleet if owner else fedge, name)).parameters

@@ -97,7 +97,7 @@ def details(status: Status) -> list[str]:
     columns: dict[str, Callable[[DeviceStatus], object]] = {
         "device": lambda device: device.name,
         "domain": lambda device: device.domain,
-        "role": lambda device: "held out" if device.holdout else "trains",
+        "role": lambda device: "held out" if device.holdout else "trains" if device.trains else "none",
         "model": lambda device: device.model,
         "state": lambda device: "simulated" if status.simulated and device.state != "revoked" else device.state,
         "samples": lambda device: device.samples,

@@ -57,6 +57,7 @@ class DeviceStatus(Struct, frozen=True, gc=False):
     domain: str
     state: str  # "enrolled" until it joins, then "online", "offline" or "revoked"
     holdout: bool
+    trains: bool  # not if it is held out, revoked, or left out by training.only
     model: str  # that it belongs to, in a run with several
     samples: int
     updates: int
@@ -176,9 +177,11 @@ def _fleet(store: Store, run: RunState | None, attended: bool, most: int | None)
     """A status with only what it says of devices."""
     members, holdout, nobody = run.members if run else {}, run.job.evaluation.holdout if run else (), Member("")
     listed = roll = store.roll(attended)
-    trainers = [
-        name for name, domain, state in roll if state != "revoked" and (not run or run.job.trains(name, domain))
-    ]
+
+    def trains(name: str, domain: str, state: str) -> bool:
+        return state != "revoked" and (not run or run.job.trains(name, domain))
+
+    trainers = [row[0] for row in roll if trains(*row)]
 
     rollout = store.rollout()
     standings, alerted = store.standings() if rollout else {}, alerts(store)
@@ -200,7 +203,8 @@ def _fleet(store: Store, run: RunState | None, attended: bool, most: int | None)
         devices=[
             _device(
                 *row,
-                row[1] in holdout,
+                row[1] in holdout and row[2] != "revoked",
+                trains(*row),
                 members.get(row[0], nobody),
                 conditions.get(row[0]),
                 standings.get(row[0]),
@@ -232,6 +236,7 @@ def _device(
     domain: str,
     state: str,
     holdout: bool,
+    trains: bool,
     member: Member,
     reported: Condition | None,
     standing: Standing | None,
@@ -245,6 +250,7 @@ def _device(
         domain=domain,
         state=state,
         holdout=holdout,
+        trains=trains,
         model=member.model,
         samples=member.samples,
         updates=member.updates,

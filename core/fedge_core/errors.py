@@ -15,6 +15,10 @@ class JobError(FedgeError):
     """The job, or a file that it names, is wrong."""
 
 
+class BadSetting(JobError, ValueError):
+    """From a section's own checks. As a ValueError, it makes msgspec refuse a message that holds such a section."""
+
+
 class DataError(FedgeError):
     """A device's data cannot be used.
 

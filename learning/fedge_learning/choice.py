@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from fedge_core.errors import JobError, nearest
+from fedge_core.errors import BadSetting, JobError, nearest
 from fedge_core.job import Job
 from fedge_core.job.own_method import OwnMethod, entries
 from fedge_core.job_file import parse_section
@@ -40,7 +40,10 @@ def settled(job: Job) -> Job:
     if job.data.unlabelled and not data.unlabelled:
         able = " or ".join(f'"{method.name}"' for method in METHODS.values() if method.unlabelled)
         raise JobError(f'data.unlabelled: "{training.method}" learns only from labels; add {able} to training.method')
-    job = replace(job, data=data, training=training, methods=settings, own_methods=own)
+    try:
+        job = replace(job, data=data, training=training, methods=settings, own_methods=own)
+    except BadSetting as error:
+        raise JobError(f'training.method "{training.method}" does not suit this job: {error}') from None
     for method in methods:
         if method.obstacle and (reason := method.obstacle(job)):
             raise JobError(f'training.method "{method.name}" {reason}')

@@ -240,3 +240,4 @@ def test_only_the_named_devices_train_and_the_rest_change_nothing(tmp_path, wave
         shutil.copytree(waves / name, tmp_path / "data" / name)
     assert status.model_sha256 == toys.run(tmp_path / "alone", tmp_path / "data", toys.job()).model_sha256
     assert (status.state, status.trainers, status.untrained) == ("done", 1, [])
+    assert [device.name for device in status.devices if device.trains] == ["d1"]

@@ -79,6 +79,7 @@ def test_settling_twice_changes_nothing():
         ({"methods": {"fedprox": {"nu": 1}}}, 'unknown key "methods.fedprox.nu"'),
         ({"methods": {"fedprox": {"mu": "high"}}}, "methods.fedprox.mu: expected a number"),
         ({"methods": {"fedavg": {"mu": 1}}}, "that table has none"),
+        ({"training": {"method": "ridge"}, "clusters": {"count": 2}}, '"ridge" does not suit.*needs two rounds'),
     ],
 )
 def test_mistakes_are_named(sections, words):

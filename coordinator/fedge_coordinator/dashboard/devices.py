@@ -23,6 +23,7 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     trouble: Trouble | None = None
     remarks: tuple[str, ...] = ()
     holdout: bool = False
+    trains: bool = True
     model: str = ""
     samples: int = 0
     updates: int = 0
@@ -84,6 +85,7 @@ def _row(device: DeviceStatus, status: Status, pace: _Pace | None, usual: _Pace 
         trouble=trouble,
         remarks=tuple(said),
         holdout=device.holdout,
+        trains=device.trains,
         model=device.model,
         samples=device.samples,
         updates=device.updates,

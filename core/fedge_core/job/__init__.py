@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from fedge_core.errors import BadSetting
 from fedge_core.job import several
 from fedge_core.job.aggregation import Aggregation
 from fedge_core.job.continual import REPLAY, Continual
@@ -45,9 +46,9 @@ class Training(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.buffer and self.schedule != "async":
-            raise ValueError('training.buffer goes with training.schedule = "async"')
+            raise BadSetting('training.buffer goes with training.schedule = "async"')
         if self.buffer and self.devices_per_round and self.buffer > self.devices_per_round:
-            raise ValueError("training.buffer cannot be more than training.devices_per_round")
+            raise BadSetting("training.buffer cannot be more than training.devices_per_round")
 
     @property
     def devices_needed(self) -> int:
@@ -76,9 +77,9 @@ class Wire(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.keep < 1 and not self.compression.endswith("bit"):
-            raise ValueError('wire.keep goes with a fixed width, such as wire.compression = "8bit"')
+            raise BadSetting('wire.keep goes with a fixed width, such as wire.compression = "8bit"')
         if self.update_bytes and self.compression == "none":
-            raise ValueError('wire.update_bytes cannot be met with wire.compression = "none"')
+            raise BadSetting('wire.update_bytes cannot be met with wire.compression = "none"')
 
 
 class Export(Section, frozen=True, kw_only=True):
@@ -110,9 +111,9 @@ class Job(Section, frozen=True, kw_only=True):
         self.continual.require(self.privacy, self.evaluation.validation, self.export.calibrate, self.has_several)
         several.check(self.models, self.clusters, self.model)
         if self.clusters.count > 1 and self.training.rounds == 1:
-            raise ValueError("clusters.count needs two rounds or more, as the first only finds the clusters")
+            raise BadSetting("clusters.count needs two rounds or more, as the first only finds the clusters")
         if self.aggregation.robust and (self.wire.keep < 1 or self.wire.update_bytes):
-            raise ValueError(
+            raise BadSetting(
                 f'aggregation.rule = "{self.aggregation.rule}" needs dense updates, '
                 "so it cannot go with wire.keep or wire.update_bytes"
             )

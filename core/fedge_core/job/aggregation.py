@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.section import Section
 
 Multiple = Annotated[float, Meta(ge=0, le=1e9)]  # of the median device's; 0 for no limit
@@ -18,7 +19,7 @@ class Aggregation(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for key in "clip", "weight":
             if 0 < getattr(self, key) < 1:
-                raise ValueError(f"aggregation.{key} is a multiple of the median: 1 or more, or 0 for no limit")
+                raise BadSetting(f"aggregation.{key} is a multiple of the median: 1 or more, or 0 for no limit")
 
     @property
     def robust(self) -> bool:

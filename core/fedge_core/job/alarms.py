@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.section import Section
 
 Inputs = Annotated[int, Meta(ge=1, le=100_000)]
@@ -18,7 +19,7 @@ class Alarms(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.within and self.within < self.start:
-            raise ValueError("data.alarms.within cannot be less than data.alarms.start")
+            raise BadSetting("data.alarms.within cannot be less than data.alarms.start")
 
     @property
     def span(self) -> int:

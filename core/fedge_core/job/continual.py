@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.privacy import Privacy
 from fedge_core.job.section import Count, Section
 
@@ -29,12 +30,12 @@ class Continual(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not seconds_of(self.every):
-            raise ValueError(f'continual.every cannot be "{self.every}"; write a time such as "30m", "12h" or "7d"')
+            raise BadSetting(f'continual.every cannot be "{self.every}"; write a time such as "30m", "12h" or "7d"')
         if self.int8 and not self.deploy:
-            raise ValueError("continual.int8 goes with continual.deploy = true")
+            raise BadSetting("continual.int8 goes with continual.deploy = true")
         settings = self.every, self.rounds, self.tolerance, self.deploy, self.keep
         if not self.new_samples and settings != ("1h", None, 0, False, 10):
-            raise ValueError("continual.new_samples is missing; it is how many new samples start another cycle")
+            raise BadSetting("continual.new_samples is missing; it is how many new samples start another cycle")
 
     def require(self, privacy: Privacy, validation: float, calibrates: bool, several: bool) -> None:
         """What a standing job needs of the other tables."""
@@ -47,7 +48,7 @@ class Continual(Section, frozen=True, kw_only=True):
             "export.calibrate = false, as continual.int8 is set": self.int8 and not calibrates,
         }
         if self.stands and (reason := next((reason for reason, holds in refusals.items() if holds), None)):
-            raise ValueError(f"a standing job (continual.new_samples) cannot go with {reason}")
+            raise BadSetting(f"a standing job (continual.new_samples) cannot go with {reason}")
 
     @property
     def stands(self) -> bool:

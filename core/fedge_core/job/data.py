@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from fedge_core.errors import nearest
+from fedge_core.errors import BadSetting, nearest
 from fedge_core.job import masks
 from fedge_core.job.alarms import Alarms
 from fedge_core.job.boxes import MOST_BOXES, USUAL_BOXES, USUAL_SCORE
@@ -65,7 +65,7 @@ class Data(Section, frozen=True, kw_only=True):
         self._check_optional()
         for key in "max_boxes", "min_score":
             if getattr(self, key) and self.task != "detection":
-                raise ValueError(f'data.{key} has no meaning when data.task is "{self.task}"')
+                raise BadSetting(f'data.{key} has no meaning when data.task is "{self.task}"')
         _distinct(self.used_columns, "data.channels and data.label" + " and data.categories" * bool(self.categories))
         _distinct(self.columns, "data.columns")
         for column, values in self.categories.items():
@@ -73,53 +73,53 @@ class Data(Section, frozen=True, kw_only=True):
         columns = set(map(fold, self.columns))
         for name in self.used_columns if columns else ():
             if fold(name) not in columns:
-                raise ValueError(f'"{name}" is not among data.columns; {nearest(name, self.columns[:10_000])}')
+                raise BadSetting(f'"{name}" is not among data.columns; {nearest(name, self.columns[:10_000])}')
         if self.time and self.units.get(self.time, "s") not in SECONDS:
-            raise ValueError(f"data.units.{self.time} must be one of {', '.join(SECONDS)}")
+            raise BadSetting(f"data.units.{self.time} must be one of {', '.join(SECONDS)}")
         if prod(self.sample_shape) > MAX_SAMPLE_VALUES:
-            raise ValueError(f"a sample of shape {list(self.sample_shape)} has more than {MAX_SAMPLE_VALUES} values")
+            raise BadSetting(f"a sample of shape {list(self.sample_shape)} has more than {MAX_SAMPLE_VALUES} values")
 
     def _check_kind(self) -> None:
         needed, optional = KEYS[self.kind]
         for key in needed:
             if not getattr(self, key):
-                raise ValueError(f'data.{key} is needed when data.kind is "{self.kind}"')
+                raise BadSetting(f'data.{key} is needed when data.kind is "{self.kind}"')
         for key in "channels", "window", "stride", "shape", "categories", "columns", "time", "optional":
             if getattr(self, key) and key not in needed + optional:
-                raise ValueError(f'data.{key} has no meaning when data.kind is "{self.kind}"')
+                raise BadSetting(f'data.{key} has no meaning when data.kind is "{self.kind}"')
         if self.kind == "table" and not self.features:
-            raise ValueError('data.channels or data.categories is needed when data.kind is "table"')
+            raise BadSetting('data.channels or data.categories is needed when data.kind is "table"')
         if self.kind == "images" and (len(self.shape) != 3 or self.shape[0] not in (1, 3)):
-            raise ValueError("data.shape must be [3, height, width] for colour images, or [1, height, width] for grey")
+            raise BadSetting("data.shape must be [3, height, width] for colour images, or [1, height, width] for grey")
 
     def _check_optional(self) -> None:
         _distinct(self.optional, "data.optional")
         for name in self.optional:
             if fold(name) not in map(fold, self.features):
-                raise ValueError(f'"{name}" in data.optional is not a channel; {nearest(name, self.features)}')
+                raise BadSetting(f'"{name}" in data.optional is not a channel; {nearest(name, self.features)}')
 
     def _check_labels(self) -> None:
         task = TASKS[self.task]
         if self.kind not in task.data:
-            raise ValueError(f'data.task "{self.task}" needs data.kind to be {" or ".join(task.data)}')
+            raise BadSetting(f'data.task "{self.task}" needs data.kind to be {" or ".join(task.data)}')
         for key, default in ("normal", ()), ("contamination", CONTAMINATION), ("alarms", Alarms()):
             if getattr(self, key) != default and not self.watches:
-                raise ValueError(f'data.{key} goes with data.task = "anomaly"')
+                raise BadSetting(f'data.{key} goes with data.task = "anomaly"')
         if self.watches and self.classes:
-            raise ValueError('data.task = "anomaly" has no data.classes; list the normal ones in data.normal')
+            raise BadSetting('data.task = "anomaly" has no data.classes; list the normal ones in data.normal')
         if not task.classes:
             for key in "classes", "label_values":
                 if getattr(self, key):
-                    raise ValueError(f'data.{key} has no meaning when data.task is "{self.task}"')
+                    raise BadSetting(f'data.{key} has no meaning when data.task is "{self.task}"')
             return
         if not self.classes:
-            raise ValueError('data.classes is missing; list the classes, or set data.task = "regression"')
+            raise BadSetting('data.classes is missing; list the classes, or set data.task = "regression"')
         if len(self.classes) < task.classes:
-            raise ValueError(f"data.classes must list at least {task.classes} classes")
+            raise BadSetting(f"data.classes must list at least {task.classes} classes")
         _distinct(self.class_names, "data.classes")
         for name in self.label_values:
             if name not in self.class_names:
-                raise ValueError(f'"{name}" in data.label_values is not a class; {nearest(name, self.class_names)}')
+                raise BadSetting(f'"{name}" in data.label_values is not a class; {nearest(name, self.class_names)}')
         _distinct((label for label, _ in self.labels), "data.classes and data.label_values")
 
     @property
@@ -204,4 +204,4 @@ def stride_of(window: int, stride: int | None) -> int:
 def _distinct(names: Iterable[str], where: str) -> None:
     for name, times in Counter(map(fold, names)).most_common(1):
         if times > 1:
-            raise ValueError(f'"{name}" appears {times} times in {where}')
+            raise BadSetting(f'"{name}" appears {times} times in {where}')

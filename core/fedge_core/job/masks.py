@@ -4,6 +4,8 @@ import re
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from fedge_core.errors import BadSetting
+
 if TYPE_CHECKING:
     from fedge_core.job.data import Data
 
@@ -25,23 +27,23 @@ def as_written(value: int) -> int | str:
 def check(data: "Data") -> None:
     if data.task != "segmentation":
         if data.void:
-            raise ValueError(f'data.void has no meaning when data.task is "{data.task}"')
+            raise BadSetting(f'data.void has no meaning when data.task is "{data.task}"')
         return
     if len(data.classes) > VOID:
-        raise ValueError(f"segmentation takes at most {VOID} classes")
+        raise BadSetting(f"segmentation takes at most {VOID} classes")
     for key, written in ("void", data.void), ("label_values", chain(*data.label_values.values())):
         for each in written:
             if pixel_value(each) is None:
-                raise ValueError(f'"{each}" in data.{key} is neither a whole number nor a colour such as "#804080"')
+                raise BadSetting(f'"{each}" in data.{key} is neither a whole number nor a colour such as "#804080"')
     meanings = values_of(data)
     if lacking := [name for index, name in enumerate(data.class_names) if index not in meanings.values()]:
-        raise ValueError(f'data.label_values gives the masks\' values for some classes, but none for "{lacking[0]}"')
+        raise BadSetting(f'data.label_values gives the masks\' values for some classes, but none for "{lacking[0]}"')
     for each in data.void:
         if (index := meanings.get(pixel_value(each) or 0)) is not None:
-            raise ValueError(f'{each} is in data.void, and is also the value of the class "{data.class_names[index]}"')
+            raise BadSetting(f'{each} is in data.void, and is also the value of the class "{data.class_names[index]}"')
     given = {value >= COLOURED for value in (*meanings, *(pixel_value(each) or 0 for each in data.void))}
     if len(given) > 1:
-        raise ValueError("data.label_values and data.void must give all of the masks' values as colours, or none")
+        raise BadSetting("data.label_values and data.void must give all of the masks' values as colours, or none")
 
 
 def values_of(data: "Data") -> dict[int, int]:

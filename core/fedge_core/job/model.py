@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.data import Data
 from fedge_core.job.section import Count, Section, Text, Whole
 
@@ -31,13 +32,13 @@ class Model(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.name.endswith(".py"):
-            raise ValueError(f'model.name needs the class as well as the file, as in "{self.name}:Net"')
+            raise BadSetting(f'model.name needs the class as well as the file, as in "{self.name}:Net"')
         if self.task and ":" not in self.name:
-            raise ValueError('model.task is a class in the model\'s own file, so model.name must be "file.py:Class"')
+            raise BadSetting('model.task is a class in the model\'s own file, so model.name must be "file.py:Class"')
         if self.unfreeze and not self.backbone:
-            raise ValueError("model.unfreeze counts the last blocks of model.backbone, which is missing")
+            raise BadSetting("model.unfreeze counts the last blocks of model.backbone, which is missing")
         if self.mel_frame.bit_count() > 1:
-            raise ValueError(f"model.mel_frame must be a power of two, such as {1 << self.mel_frame.bit_length()}")
+            raise BadSetting(f"model.mel_frame must be a power of two, such as {1 << self.mel_frame.bit_length()}")
 
     def settled(self, data: Data) -> "Model":
         """With the built-in model that suits the data, if none is named. A backbone's is one linear layer."""

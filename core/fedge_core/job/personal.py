@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.section import Positive, Section, Text
 
 PERSONAL, ADAPTED = "personal", "adapted"  # start the names of a run's scores of boards' own models
@@ -18,4 +19,4 @@ class Personal(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.layers and not self.finetune:
-            raise ValueError("personal.layers goes with personal.finetune = true")
+            raise BadSetting("personal.layers goes with personal.finetune = true")

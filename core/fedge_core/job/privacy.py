@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.section import Count, Section
 from fedge_core.masking import FEWEST, MOST
 
@@ -21,11 +22,11 @@ class Privacy(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.min_crowd != FEWEST and not self.secure_aggregation:
-            raise ValueError("privacy.min_crowd goes with privacy.secure_aggregation = true")
+            raise BadSetting("privacy.min_crowd goes with privacy.secure_aggregation = true")
         if self.epsilon is None and (self.unit, self.delta) != ("device", 1e-6):
-            raise ValueError("privacy.delta and privacy.unit go with privacy.epsilon, which is missing")
+            raise BadSetting("privacy.delta and privacy.unit go with privacy.epsilon, which is missing")
         if self.lot != LOT and not self.per_sample:
-            raise ValueError('privacy.lot goes with privacy.unit = "sample"')
+            raise BadSetting('privacy.lot goes with privacy.unit = "sample"')
 
     @property
     def per_device(self) -> bool:

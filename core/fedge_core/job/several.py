@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.model import Model
 from fedge_core.job.section import Count, Section, Text
 
@@ -22,7 +23,7 @@ class Clusters(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.every and self.count == 1:
-            raise ValueError("clusters.every goes with a clusters.count of 2 or more")
+            raise BadSetting("clusters.every goes with a clusters.count of 2 or more")
 
     @property
     def names(self) -> list[str]:
@@ -50,23 +51,23 @@ class Architecture(Section, frozen=True, kw_only=True):
 
 def check(models: Mapping[str, Architecture], clusters: Clusters, main: Model) -> None:
     if models and clusters.count > 1:
-        raise ValueError("clusters.count cannot go with [models]: a board could not score another's architecture")
+        raise BadSetting("clusters.count cannot go with [models]: a board could not score another's architecture")
     if len(models) >= MOST:
-        raise ValueError(f"a job can have at most {MOST} models")
+        raise BadSetting(f"a job can have at most {MOST} models")
     names, owners = {MAIN}, dict[str, str]()
     for name, entry in models.items():
         if not NAME.fullmatch(name):
-            raise ValueError(f'models: "{name}" must be up to 32 letters, digits, dashes and underscores')
+            raise BadSetting(f'models: "{name}" must be up to 32 letters, digits, dashes and underscores')
         if name.casefold() in names:
-            raise ValueError(f'models: the name "{name}" is taken; [model] is called "{MAIN}", and case does not count')
+            raise BadSetting(f'models: the name "{name}" is taken; [model] is called "{MAIN}", and case does not count')
         names.add(name.casefold())
         for pattern in entry.devices:
             if owners.setdefault(pattern, name) != name:
-                raise ValueError(f'"{pattern}" is among the devices of both models.{owners[pattern]} and models.{name}')
+                raise BadSetting(f'"{pattern}" is among the devices of both models.{owners[pattern]} and models.{name}')
         try:
             entry.over(main)
-        except ValueError as error:
-            raise ValueError(str(error).replace("model.", f"models.{name}.")) from None
+        except BadSetting as error:
+            raise BadSetting(str(error).replace("model.", f"models.{name}.")) from None
 
 
 def named_for(patterns: Mapping[str, tuple[str, ...]], device: str, domain: str) -> str | None:

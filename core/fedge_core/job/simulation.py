@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from fedge_core.errors import BadSetting
 from fedge_core.job.section import Fraction, Positive, Section, Text
 
 Share = Annotated[float, Meta(gt=0, le=1)]
@@ -40,7 +41,7 @@ class Group(Traits, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if bool(self.names) == bool(self.share):
-            raise ValueError("each of simulation.groups needs either names or a share")
+            raise BadSetting("each of simulation.groups needs either names or a share")
 
 
 class Simulation(Traits, frozen=True, kw_only=True):
@@ -57,14 +58,14 @@ class Simulation(Traits, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if (total := sum(group.share or 0 for group in self.groups)) > 1.001:
-            raise ValueError(f"the shares of simulation.groups add up to {total:g}, which is more than 1")
+            raise BadSetting(f"the shares of simulation.groups add up to {total:g}, which is more than 1")
         for key in "devices", "samples":
             if getattr(self, key) and not self.partition:
-                raise ValueError(f'simulation.{key} goes with simulation.partition, such as "iid"')
+                raise BadSetting(f'simulation.{key} goes with simulation.partition, such as "iid"')
         for key, partitions in PARTITION_KEYS.items():
             if getattr(self, key) and self.partition not in partitions:
-                raise ValueError(f'simulation.{key} goes with simulation.partition = "{partitions[0]}"')
+                raise BadSetting(f'simulation.{key} goes with simulation.partition = "{partitions[0]}"')
         if self.partition not in (None, "domain") and not self.devices:
-            raise ValueError("simulation.partition needs simulation.devices, the number of devices to deal to")
+            raise BadSetting("simulation.partition needs simulation.devices, the number of devices to deal to")
         if (self.devices or 1) * (self.samples or 0) > MAX_DEALT:
-            raise ValueError(f"simulation.devices times simulation.samples cannot be more than {MAX_DEALT:,}")
+            raise BadSetting(f"simulation.devices times simulation.samples cannot be more than {MAX_DEALT:,}")
