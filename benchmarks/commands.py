@@ -176,6 +176,7 @@ def live(do: Timer, agents: int, rows: int) -> None:
         command = f"fedge coordinator job.toml --once --set={ROUNDS} --dir=fleet --listen={place}"
         do(command, fleet.coordinate, job, listen=place, once=True, again=True)
         processes.start(*FEDGE, "coordinator", "--dir=fleet", f"--listen={place}")
+        processes.wait_until(partial(_is_well, fleet.dir))
         processes.wait_until(lambda: all(device.state == "online" for device in fleet.status().devices))
         do("fedge init --dir fleet --output=asked.toml", fedge.init, fleet)
         do(f"fedge submit job.toml --wait --again --set={ROUNDS} --dir=fleet")
@@ -194,10 +195,16 @@ def live(do: Timer, agents: int, rows: int) -> None:
             do("", serve, folder, join=fleet.enroll(folder.name, broker=place), stop=stop, **options)
 
 
+def _is_well(folder: Path) -> bool:
+    with suppress(fedge.FedgeError):
+        check_pulse(folder, 10)
+        return True
+    return False
+
+
 def _stop_when_well(folder: Path, stop: Event) -> None:
     while not stop.wait(0.2):
-        with suppress(fedge.FedgeError):
-            check_pulse(folder, 10)
+        if _is_well(folder):
             stop.set()
 
 

@@ -46,7 +46,7 @@ def descriptions(
         raise FedgeError(f"no coordinator is running on {store.folder}; start `fedge coordinator` there, with no job")
     enrolled = [name for name, device in store.devices().items() if not device.revoked]
     if not (online := sorted(store.online())):
-        raise FedgeError("no device is online; `fedge enroll` the boards and start their agents first")
+        raise FedgeError("no device is online; `fedge enroll` the boards, start their agents, and let them connect")
     asked = online[:: ceil(len(online) / MOST_DESCRIBED)]
     log.info("asking %s %s", listed(asked), f"for the values of {listed(shown)}" if shown else "what data there is")
     numbers = post(store, ((name, Describe(shown)) for name in asked))

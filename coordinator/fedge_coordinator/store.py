@@ -90,9 +90,9 @@ class Store:
     def claim(self, role: str = "a coordinator") -> Iterator[None]:
         """Be the fleet's one coordinator, or what stands in for it."""
         with occupying(self.folder, role, ONE_AT_A_TIME):
+            self.forget_presence()  # first, since from now on readers believe it
             keep_private(self.folder)
             sweep(self.folder / "graphs")
-            self.forget_presence()
             # Nobody outside a simulation is told anything, so a power cut may take its last rounds.
             if self._synced and self.get("simulated"):
                 self._db.execute("PRAGMA synchronous = NORMAL")
