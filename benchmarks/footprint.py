@@ -1,6 +1,6 @@
-"""What a device needs: disk, memory and idle CPU, against Flower; and how long fedge's quick commands take.
+"""What a device needs: disk, memory and idle CPU, against Flower.
 
-    python benchmarks/footprint.py --data FOLDER [--tables device,commands] [--rounds N] [--idle 30] [--out FILE]
+    python benchmarks/footprint.py --data FOLDER [--rounds N] [--idle 30] [--out FILE]
 
 The measured device holds HAPT's median training subject, in an environment that no other process uses. fedge runs the
 HAPT job cut down to three devices, one a round, so the device sits out two rounds in three as it does in the full
@@ -8,8 +8,6 @@ fleet. Flower's device keeps nothing between rounds, and is alone in its fleet. 
 device's processes, sampled from their start to the last round. Idle CPU is measured after that, still connected.
 """
 
-import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -25,7 +23,6 @@ from report import Row
 
 MESSAGE_ROUNDS = 3
 SETTLE = 3.0  # seconds for the job's last messages, before the device counts as idle
-REPEATS = 15
 
 
 def measure(name: str, environment: str, running: fleets.Running, rounds: int, idle: float) -> Row:
@@ -69,40 +66,16 @@ def device_rows(folder: Path, data: Path, settings: list[str], idle: float) -> l
     return rows
 
 
-def command_rows(folder: Path, data: Path, settings: list[str]) -> list[Row]:
-    """Wall time from start to exit, as installed from the wheel, on a fleet of 30 devices that has done the job."""
-    simulated = workload.new_fleet(folder / "simulated")
-    simulated.simulate(load_job(workload.JOB, settings), data)
-    commands = {
-        "fedge --help": lambda _: ["--help"],
-        "fedge status": lambda _: ["status", "--dir", simulated.dir],
-        "fedge enroll": lambda number: ["enroll", f"device{number}", "--dir", folder / "enrolled"],
-    }
-    rows, program = [], environments.python_of("board").with_name("fedge")
-    for name, arguments in commands.items():
-        times = []
-        for number in range(REPEATS):
-            start = time.perf_counter()
-            subprocess.run([program, *arguments(number)], check=True, capture_output=True)
-            times.append(time.perf_counter() - start)
-        rows.append({"command": name, "median_s": statistics.median(times), "slowest_s": max(times)})
-    return rows
-
-
 def main() -> None:
     parser = report.parser(__doc__, workload.DATA)
-    parser.add_argument("--tables", default="device,commands")
     parser.add_argument("--rounds", type=int, help="in place of the job's, for a quick trial")
     parser.add_argument("--idle", type=float, default=30, help="seconds; fedge's heartbeat comes every 30")
     arguments = parser.parse_args()
     loopback.isolate("board", "board-alone", "flower", "flower-alone")
 
-    rows, settings = [], [f"training.rounds={arguments.rounds}"] if arguments.rounds else []
+    settings = [f"training.rounds={arguments.rounds}"] if arguments.rounds else []
     with tempfile.TemporaryDirectory() as folder:
-        if "device" in arguments.tables:
-            rows += device_rows(Path(folder), arguments.data, settings, arguments.idle)
-        if "commands" in arguments.tables:
-            rows += command_rows(Path(folder), arguments.data, settings)
+        rows = device_rows(Path(folder), arguments.data, settings, arguments.idle)
     report.write("footprint", rows, arguments.out, peer=environments.FLOWER, settings=settings)
 
 
