@@ -33,7 +33,7 @@ from fedge import Fleet, load_job
 from report import Row
 from summaries import paired
 
-GRID = tuple(product((0.1, 0.2, 0.4), (0.3, 0.6, 0.9)))  # learning rate, server momentum
+GRID = tuple(product((0.2, 0.4, 0.8, 1.6), (0.3, 0.6, 0.9)))  # learning rate, server momentum
 MESSAGE_ROUNDS = 3
 
 

@@ -7,8 +7,8 @@ multiple of its CPU time. A relay on loopback shapes each link to 256 kbit/s eac
 outside the fleet, and the time is that of the first to reach the target.
 
 fedge's clock starts with the survey, so it covers sending the program, parsing the files and scoring the starting
-model. Flower's starts with its first round, on windows cut beforehand. Flower has `sync`'s cohorts, and the learning
-rate that hapt.py found best for it. Each fedge run is also simulated, on the profile that `fedge doctor` writes here.
+model. Flower's starts with its first round, on windows cut beforehand. Flower has `sync`'s cohorts, and the quickest
+of three learning rates. Each fedge run is also simulated, on the profile that `fedge doctor` writes here.
 """
 
 import subprocess
@@ -32,7 +32,7 @@ from report import Row
 from summaries import means
 
 TARGET = 0.88
-FLOWER_LR = 0.2
+FLOWER_RATES = 0.1, 0.2, 0.4
 SCHEDULES = "paced", "sync"
 
 
@@ -59,8 +59,8 @@ def fedge_row(folder: Path, data: Path, settings: Sequence[str]) -> Row:
     return reached(Fleet(folder), data) | {"simulated_seconds": reached(twin, data)["all_rounds_seconds"]}
 
 
-def flower_row(folder: Path, data: Path, settings: Sequence[str], cohorts: Sequence[Sequence[str]]) -> Row:
-    job = workload.export(folder, data, [*settings, f"training.lr={FLOWER_LR}"])
+def flower_row(folder: Path, data: Path, settings: Sequence[str], cohorts: Sequence[Sequence[str]], lr: float) -> Row:
+    job = workload.export(folder, data, [*settings, f"training.lr={lr}"])
     with Store(folder) as store:
         *_, (_, start) = curves.models(store)
     score = curves.scorer(load_job(workload.JOB, settings), *workload.held_out(data))
@@ -70,7 +70,7 @@ def flower_row(folder: Path, data: Path, settings: Sequence[str], cohorts: Seque
             weights = np.load(running.folder / f"round{round}.npz")
             if score(start | {MODEL + name: value for name, value in weights.items()})[0] >= TARGET:
                 seconds = running.ends()[round - 1] - float((running.folder / "start").read_text())
-                return {"rounds": round, "seconds": seconds, "training_seconds": seconds}
+                return {"rounds": round, "seconds": seconds, "training_seconds": seconds, "lr": lr}
     raise SystemExit(f"Flower never reached {TARGET:.0%}")
 
 
@@ -99,8 +99,9 @@ def main() -> None:
                 print(schedule, runs[schedule][-1], file=sys.stderr)
             if seed < arguments.flower_seeds:
                 cohorts = workload.cohorts_of(Fleet(folder / f"sync{seed}"))
-                runs[fleets.LEGACY].append(flower_row(folder / f"flower{seed}", data, settings, cohorts))
-                print(fleets.LEGACY, runs[fleets.LEGACY][-1], file=sys.stderr)
+                tried = [flower_row(folder / f"flower{seed}-{lr}", data, settings, cohorts, lr) for lr in FLOWER_RATES]
+                runs[fleets.LEGACY].append(min(tried, key=lambda run: run["seconds"]))
+                print(fleets.LEGACY, tried, file=sys.stderr)
     rows = [summary(name, each) for name, each in runs.items() if each]
     rows = [row | {"times_paced": row["seconds"] / rows[0]["seconds"]} for row in rows]
     report.write("mixed", rows, arguments.out, peer=environments.FLOWER, base=arguments.base)
