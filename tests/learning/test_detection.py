@@ -155,7 +155,7 @@ def test_the_default_recipe_has_nesterovs_momentum_on_the_coordinator():
     data = {"kind": "images", "task": "detection", "shape": [3, 16, 16], "classes": ["a"]}
     job, memory = settled(parse_job({"name": "job", "data": data})), {}
     uploads = (Upload("model/w", Exact(), "mean", "update", "train"),)
-    for change, step in (1, 1 + 0.8 * 1), (-2, -2 + 0.8 * (0.8 - 2)):
+    for change, step in (1, 1 + 0.7 * 1), (-2, -2 + 0.7 * (0.7 - 2)):
         proposal = rounds.server(job, Tally({"model/w": np.float32([change])}, uploads, {}, memory, 4))
         memory = proposal.memory
-        assert proposal.changes["model/w"] == pytest.approx([step])
+        assert proposal.changes["model/w"] == pytest.approx([0.7 * step])
