@@ -102,6 +102,8 @@ def cost_row(options: Namespace, devices: int, folder: Path) -> Row:
             gateway = start("gateway", "--dir", site.dir, "--join", token)
             swarm.switch_on()
             processes.wait_until(lambda: swarm.run_for(0.5) or fleet.status().state in ("done", "failed"), 0)
+        if (status := fleet.status()).state != "done":
+            sys.exit(f"the run failed: {status.detail}\n{processes.tails([gateway])}")
         peak = peak_mib(gateway)
     counted = {entry.round: set(entry.counted) for entry in site.history() if entry.kind == "train"}
     if counted != replay.answered or fleet.status().devices[0].updates != options.rounds:

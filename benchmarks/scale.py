@@ -36,7 +36,7 @@ import report
 from datasets import HAPT_JOB
 from fedge import Fleet, load_job
 from fedge_agent.onnx_engine import OnnxEngine
-from fedge_agent.origins import source_of
+from fedge_agent.origins import Source, source_of
 from fedge_agent.runner import Runner
 from fedge_agent.shelf import Shelf
 from fedge_agent.work import Done, Work
@@ -75,7 +75,10 @@ class Replay:
     def __call__(self, work: Work) -> Done:
         task = work.task
         if task.plan not in self.results:
-            self.results[task.plan] = [self._runner.run(work, self._shelf, source) for source in self._sources]
+            if task.plan == "calibrate":  # of the last model, whose patches the runner has not followed
+                with Store(self._fleet.dir) as store:
+                    self._shelf.put(store.blobs(1)["model"])
+            self.results[task.plan] = [self._real(work, source) for source in self._sources]
         ended = task.plan != "train" and task.round == self._training.rounds
         if (task.plan == "train" and not self._models) or (ended and len(self._models) == 1):
             self._on_rounds()
@@ -100,6 +103,11 @@ class Replay:
             expected = expected + self._training.server_lr * velocity
             least = min(least, *(np.linalg.norm(updates - mean, axis=1) * samples / (weights.sum() - samples)))
         return float(np.linalg.norm(self._models[1] - expected)), float(self._training.server_lr * least)
+
+    def _real(self, work: Work, source: Source) -> Done:
+        if not isinstance(outcome := self._runner.run(work, self._shelf, source), Done):
+            sys.exit(f"the real {work.task.plan} task failed: {outcome.reason}")
+        return outcome
 
     def _source(self, name: str) -> int:
         return int(name.rpartition("-")[2]) % len(self._sources)

@@ -24,6 +24,7 @@ from fedge_learning.learner import JobLearner
 
 WORKERS = {"onnx": "fedge_agent.worker", "torch": "fedge.torch_worker"}
 SAMPLES = 80
+CLASSES = 4  # of the job's, so that each has the samples that ridge asks for
 
 
 def peak(
@@ -87,7 +88,7 @@ def _worker(state: RunState, engine: str, cap: int, threads: int) -> Iterator[tu
     with TemporaryDirectory() as folder:
         (shelf := Path(folder, "shelf")).mkdir()
         x = np.random.default_rng(0).standard_normal((SAMPLES, *job.data.sample_shape), np.float32)
-        np.savez(data := Path(folder, "data.npz"), x=x, y=np.arange(SAMPLES) % len(job.data.classes))
+        np.savez(data := Path(folder, "data.npz"), x=x, y=np.arange(SAMPLES) % CLASSES)
         model = job.model.file if engine == "torch" else None
         settings = WorkerSettings(WORKERS[engine], str(shelf), str(data), folder, threads, cap, model or None)
         supervisor = Supervisor(settings, outcomes.put)

@@ -110,7 +110,8 @@ def test_a_swarm_through_mosquitto_loses_no_update_though_the_coordinator_is_kil
     (tmp_path / "job.toml").write_text(toys.JOB)
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "scale.py", "--data", waves]
     sizes = "--devices=1100", "--cohort=200", "--rounds=3", "--kill=2"  # more descriptors than `select` takes
-    subprocess.run([*command, "--job=job.toml", *sizes, "--out=out.json"], cwd=tmp_path, check=True)
+    job = "--job=job.toml", "--set=export.calibrate=true"
+    subprocess.run([*command, *job, *sizes, "--out=out.json"], cwd=tmp_path, check=True)
     account = json.loads((tmp_path / "out.json").read_text())["rows"][-1]
     assert (account["updates_sent"], account["counted"], account["lost"]) == (600, 600, 0)
     assert account["error_of_the_sum"] < account["one_lost_update_would_make"] / 10
