@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from math import exp, log
-from statistics import median_low, mode
+from statistics import median_high, median_low, mode
 
 from fedge_core.bounded import MAX_NUMBER
 from fedge_core.messages import MAX_COUNTS, Condition
@@ -13,7 +13,8 @@ from fedge_core.serving import Drift, Serving
 def of_site(devices: Collection[Condition]) -> Condition:
     """Of the devices that are online.
 
-    All of them get the variant that fits this memory. The median's suits most, and one tiny board cannot spoil it.
+    All of them get the variant that fits this memory with this many threads. The medians suit most, and one tiny board
+    cannot spoil them.
     """
     serving = _pooled([device.serving for device in devices if device.serving])
     if not (able := [device for device in devices if not device.resting]):
@@ -25,7 +26,7 @@ def of_site(devices: Collection[Condition]) -> Condition:
     memories = [device.memory for device in able if device.memory is not None]
     return Condition(
         memory=median_low(memories) if memories else None,
-        cores=min(sum(device.cores for device in able), MAX_NUMBER),
+        cores=median_high(device.cores for device in able),
         accelerator=mode(device.accelerator for device in able),
         temperature=max((device.temperature for device in able if device.temperature is not None), default=None),
         battery=min((device.battery for device in able if device.battery is not None), default=None),

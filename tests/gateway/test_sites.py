@@ -284,9 +284,17 @@ def test_the_coordinator_sees_how_a_site_is_and_waits_for_one_that_rests(make):
     sites.start("a2", Condition(1 << 32, 1, battery=40))
     sites.run()
     site = sites.run(until=lambda: sites.now > 120).devices[0]
-    assert (site.memory, site.cores, site.temperature, site.battery) == (1 << 30, 7, 70, 40)
+    assert (site.memory, site.cores, site.temperature, site.battery) == (1 << 30, 2, 70, 40)
     assert (site.counts, site.updates) == ({"labelled": 12, "devices": 3}, 4)
     assert site.notes[0].startswith("a0 is left out: its worker may take 1 MiB")
+
+
+def test_a_site_needs_the_memory_of_one_boards_threads_and_not_of_all_its_boards(make):
+    sites = make({"a": TREE["a"], "unseen": ["h0"]})
+    for name in TREE["a"]:
+        sites.start(name, Condition(512 << 20, 64))  # 64 threads fit, and three times as many would not
+    status = sites.run(toys.job())
+    assert (status.state, status.devices[0].updates) == ("done", 4)
 
 
 def test_a_run_that_was_stopped_for_another_resumes_to_the_same_model(make):
