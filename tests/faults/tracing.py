@@ -31,7 +31,9 @@ def traced(process, log, calls, *options, held=True):
             yield lambda: log.read_text().splitlines()
         finally:
             strace.terminate()
-            strace.communicate()
+            with suppress(subprocess.TimeoutExpired):  # it can wait for ever on a thread that died as it detached
+                strace.communicate(timeout=5)
+            strace.kill()
 
 
 def killed_at(process, log, calls, number, *options):
