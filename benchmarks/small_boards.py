@@ -56,10 +56,10 @@ CASES = {
     "dropped": None,
     "batches-of-4": Form(parts=8),
     "frozen": Form(frozen=tuple(f"model/conv{n}.{kind}" for n in (1, 2) for kind in ("weight", "bias"))),
-    "head": Form(frozen=tuple(f"model/conv{n}.{kind}" for n in (1, 2, 3) for kind in ("weight", "bias"))),
-    "half": Form(narrower={"widths": [16, 32, 64]}),
-    "quarter": Form(narrower={"widths": [8, 16, 32]}),
-    "eighth": Form(narrower={"widths": [4, 8, 16]}),
+    "head": Form(frozen=tuple(f"model/conv{n}.{kind}" for n in (1, 2, 3, 4) for kind in ("weight", "bias"))),
+    "half": Form(narrower={"widths": [16, 24, 32, 48]}),
+    "quarter": Form(narrower={"widths": [8, 12, 16, 24]}),
+    "eighth": Form(narrower={"widths": [4, 6, 8, 12]}),
 }
 
 
