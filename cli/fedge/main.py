@@ -40,7 +40,7 @@ for module in iter_modules(commands.__path__):
 def main() -> None:
     # torch is a million objects, which the collector would go through time and again as they load and as Python ends.
     if LOAD_TORCH.intersection(sys.argv[1:2]):
-        gc.set_threshold(50_000)
+        gc.set_threshold(10_000)  # no higher, since paho leaves a cycle behind for each message
         atexit.register(gc.freeze)
     stderr.screen()
     logs.as_text()
