@@ -8,8 +8,9 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	$(BIN)/fedge demo
 
+# Idle threads sleep at once, and leave the cores to other tests.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+	GOMP_SPINCOUNT=0 OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 chaos: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m chaos $(if $(SEED),--seed $(SEED))

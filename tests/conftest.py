@@ -7,13 +7,32 @@ from pathlib import Path
 
 import pytest
 
+import graphs
 import toys
 from processes import Processes
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile fedge anew
 sys.dont_write_bytecode = False
-gc.set_threshold(50_000)  # as in the commands that load torch
+gc.set_threshold(50_000)  # or the collector goes through torch's million objects time and again
+
+
+def pytest_collection_modifyitems(items):
+    """The tutorial is one long test, which would otherwise run last and alone."""
+    items.sort(key=lambda item: item.path.name != "test_tutorial.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_graphs(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    os.environ[graphs.FOLDER] = str((base if worker_id == "master" else base.parent) / "shared-graphs")
+    graphs.share()
+
+
+@pytest.fixture
+def own_graphs(monkeypatch):
+    """For a test of tracing or of its cache."""
+    monkeypatch.delenv(graphs.FOLDER)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -122,6 +122,9 @@ def _become(arguments, folder, logs, umask, environment, held):
 if __name__ == "__main__":
     import gc
 
+    import graphs
+
+    graphs.share()
     del sys.path[0]  # this folder
     for module in HEAVY:
         import_module(module)

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from zipfile import ZipFile
 
 import onnxruntime
 import pytest
@@ -48,7 +49,8 @@ def board(tmp_path_factory, wheel):
 
 
 def test_hapt_trains_on_30_torch_free_agents_through_mosquitto(fedge, board, hapt, shared, mosquitto_program, tmp_path):
-    job, sync, fleet = shared / "jobs" / "hapt.toml", "training.schedule=sync", Fleet(tmp_path / "fleet")
+    job, fleet = shared / "jobs" / "hapt.toml", Fleet(tmp_path / "fleet")
+    sync = "training.schedule=sync", "training.rounds=9"  # three turns for each device
     with Mosquitto(mosquitto_program) as broker:
         fedge.start("coordinator", job, "--dir=fleet", "--broker", broker.url)
         agents = [
@@ -59,7 +61,7 @@ def test_hapt_trains_on_30_torch_free_agents_through_mosquitto(fedge, board, hap
             for path in sorted(hapt.iterdir())
         ]  # fmt: skip
         eventually(lambda: fleet.status().run)
-        fleet.submit(load_job(job, [sync]))
+        fleet.submit(load_job(job, sync))
         fleet.submit(load_job(job, ["model.name=mlp", "training.rounds=10"]))
         eventually(lambda: fleet.status().state in ("done", "failed"), 500)
         assert [agent.poll() for agent in agents] == [None] * 30
@@ -71,7 +73,7 @@ def test_hapt_trains_on_30_torch_free_agents_through_mosquitto(fedge, board, hap
     assert correct / total >= 0.88
     assert fedge.ok("predict", "model.onnx", hapt / "subject02", python=board).count('"label":"laying"') > 40
 
-    fedge.ok("simulate", job, "--data", hapt, "--dir=simulated", "--set", sync)
+    fedge.ok("simulate", job, "--data", hapt, "--dir=simulated", *(f"--set={each}" for each in sync))
     assert fedge.status("simulated")["model_sha256"] == synchronous.model_sha256
 
     assert (other.state, other.parameters) == ("done", 768 * 200 + 200 + 200 * 200 + 200 + 200 * 6 + 6)
@@ -83,12 +85,18 @@ def test_a_board_says_what_to_install_for_the_coordinators_commands(fedge, board
     assert (done.returncode, 'pip install ".[coordinator]"' in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs_from_an_installed_copy(fedge, wheel, tmp_path, origin):
-    if origin == "git" and not (ROOT / ".git").exists():
+def test_an_install_from_git_has_the_wheels_files(wheel, tmp_path):
+    if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    requirement = wheel if origin == "wheel" else f"git+{ROOT.as_uri()}"
-    report = fedge.ok("demo", python=install(tmp_path / "env", requirement, borrow_dependencies=True))
+    install(tmp_path, f"git+{ROOT.as_uri()}", "--no-compile", borrow_dependencies=True)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    uncommitted = subprocess.check_output(["git", "status", "--short", "--untracked-files"], cwd=ROOT, text=True)
+    missing = [name for name in ZipFile(wheel).namelist() if not (packages / name).is_file()]
+    assert [name for name in missing if name not in uncommitted] == []
+
+
+def test_the_demo_runs_from_an_installed_copy(fedge, wheel, tmp_path):
+    report = fedge.ok("demo", python=install(tmp_path / "env", wheel, borrow_dependencies=True))
     assert float(re.search(r"never trained: ([\d.]+)%", report)[1]) > 90
     assert int(re.search(r"(\d+) times fewer", report)[1]) > 20
     assert "synthetic" in report

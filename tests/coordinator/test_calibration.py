@@ -199,6 +199,7 @@ def test_a_comparisons_trials_are_not_calibrated(tmp_path):
     assert not [name for name in prepared(tmp_path, JOB)[1] if name.startswith("calibration/")]
 
 
+@pytest.mark.usefixtures("own_graphs")
 def test_a_model_is_traced_for_export_once_and_again_if_it_changes_or_its_entry_is_wrong(tmp_path, monkeypatch):
     def template(**training):
         job = toys.job(export={"calibrate": True}, model=model, training=training)

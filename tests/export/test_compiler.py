@@ -183,12 +183,14 @@ def test_a_deep_network_is_not_refused_for_its_near_ties(gradient_function):
     assert compile_function(*gradient_function(model, torch.randn(16, 32, 128)))
 
 
+@pytest.mark.usefixtures("own_graphs")
 def test_a_cached_graph_is_not_traced_again(examples, tmp_path, monkeypatch):
     graph = compile_function(descend, examples, cache=tmp_path / "graphs", key="step")
     monkeypatch.setattr(compiler, "trace", None)
     assert compile_function(descend, examples, cache=tmp_path / "graphs", key="step") == graph
 
 
+@pytest.mark.usefixtures("own_graphs")
 def test_keys_and_shapes_have_separate_entries_and_no_key_means_none(examples, tmp_path):
     compile_function(descend, examples, cache=tmp_path)
     compile_function(descend, examples, cache=tmp_path, key="a")
@@ -198,6 +200,7 @@ def test_keys_and_shapes_have_separate_entries_and_no_key_means_none(examples, t
 
 
 @pytest.mark.parametrize("stale", [lambda t: {"model/w": t["model/w"] * 2}, lambda t: {"other": t["batch/x"]}, None])
+@pytest.mark.usefixtures("own_graphs")
 def test_a_stale_or_damaged_entry_is_replaced(stale, examples, tmp_path):
     graph = compile_function(descend, examples, cache=tmp_path, key="step")
     [entry] = tmp_path.iterdir()
@@ -205,6 +208,7 @@ def test_a_stale_or_damaged_entry_is_replaced(stale, examples, tmp_path):
     assert compile_function(descend, examples, cache=tmp_path, key="step") == graph == entry.read_bytes()
 
 
+@pytest.mark.usefixtures("own_graphs")
 def test_a_cache_that_cannot_be_written_does_not_stop_a_compile(examples, tmp_path):
     (tmp_path / "file").touch()
     assert compile_function(descend, examples, cache=tmp_path / "file", key="a") == compile_function(descend, examples)
