@@ -43,6 +43,11 @@ def test_a_round_is_as_long_as_the_middle_device_needs():
     assert pacing.length(map(device, [0.1, 1.0, 30.0])) == pytest.approx(1.2)
 
 
+@pytest.mark.parametrize(("quick", "slow", "seconds"), [(14, 7, 15.2), (9, 1, 0.7), (8, 1, 15.2), (0, 0, 0)])
+def test_no_more_than_a_tenth_of_a_fleet_is_left_to_be_late(quick, slow, seconds):
+    assert pacing.patience(map(device, [1.0] * quick + [30.0] * slow)) == pytest.approx(seconds)
+
+
 @pytest.mark.parametrize(
     ("training", "work", "late"),
     [(0.1, pacing.MAX_WORK, False), (0.8, 1.25, False), (1.1, 1, False), (2.0, 0.5, False), (4.0, 0.55, True)],

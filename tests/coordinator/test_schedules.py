@@ -23,6 +23,12 @@ def data(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def one_may_be_late(monkeypatch):
+    """As in a fleet of ten."""
+    monkeypatch.setattr("fedge_coordinator.scheduling.pacing.LATE_SHARE", 1 / len(DEVICES))
+
+
 def run(folder, data, simulation, watcher=None, **training):
     job = toys.job(training={"schedule": "paced", "rounds": 20, "lr": 0.2} | training, simulation=simulation)
     status = toys.run(folder, data, job, watcher=watcher)
@@ -46,7 +52,13 @@ def test_paced_gives_each_device_the_steps_that_fit(tmp_path, data):
     assert first.step_seconds == pytest.approx(1.2 * second.step_seconds, rel=0.1)
 
 
-def test_a_very_slow_devices_updates_are_folded_in_late_and_its_class_is_learnt(tmp_path, data):
+def test_rounds_wait_for_the_slow_devices_if_they_are_much_of_the_fleet(tmp_path, data):
+    status, rounds = run(tmp_path, data, slow(20), rounds=30)
+    assert [(len(entry.counted), entry.late) for entry in rounds[-15:]] == [(len(DEVICES), {})] * 15
+    assert status.holdout["accuracy"] > 0.85
+
+
+def test_a_very_slow_devices_updates_are_folded_in_late_and_its_class_is_learnt(tmp_path, data, one_may_be_late):
     status, rounds = run(tmp_path, data, slow(20), rounds=50)
     first, *others = [entry.late["d0"] for entry in rounds if "d0" in entry.late]
     assert (first < 10, len(others) > 3, max(others) <= MAX_LAG) == (True, True, True)
@@ -54,7 +66,7 @@ def test_a_very_slow_devices_updates_are_folded_in_late_and_its_class_is_learnt(
     assert status.holdout["accuracy"] > 0.85  # two thirds without its class
 
 
-def test_a_device_that_is_always_late_is_owed_its_discounts(tmp_path, data):
+def test_a_device_that_is_always_late_is_owed_its_discounts(tmp_path, data, one_may_be_late):
     _, rounds = run(tmp_path, data, slow(3))
     with Store(tmp_path) as store:
         member = store.run().state.members["d0"]
@@ -98,7 +110,9 @@ def test_devices_that_drop_out_hold_up_no_round_for_long_and_come_back(tmp_path,
 
 
 @pytest.mark.parametrize("schedule", ["paced", "async"])
-def test_a_run_with_updates_in_flight_survives_restarts_and_counts_none_twice(tmp_path, data, schedule):
+def test_a_run_with_updates_in_flight_survives_restarts_and_counts_none_twice(
+    tmp_path, data, schedule, one_may_be_late
+):
     class Crash(Exception):
         pass
 

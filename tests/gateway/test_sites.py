@@ -179,7 +179,8 @@ def test_a_dead_or_frozen_device_does_not_make_its_site_miss_the_round(make, fro
     assert sites.fleet("a").status().devices[1].lapse.startswith("round 3: ")
 
 
-def test_a_slow_device_behind_a_gateway_counts_late_and_does_not_hold_up_its_site(make):
+def test_a_slow_device_behind_a_gateway_counts_late_and_does_not_hold_up_its_site(make, monkeypatch):
+    monkeypatch.setattr("fedge_coordinator.scheduling.pacing.LATE_SHARE", 1 / 4)  # as at a site of ten
     sites = make({"a": ["a0", "a1", "a2", "b0"], "unseen": ["h0"]})
     sites.graph_seconds["a2"] = 0.3
     status = sites.run(toys.job(training=PACED | {"rounds": 20}))

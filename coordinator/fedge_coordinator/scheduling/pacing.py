@@ -1,7 +1,8 @@
 """How long a round lasts, and how much each device should do in it.
 
 Under `paced`, a round is as long as its typical device needs. Quicker devices do more in that time, and slower ones
-less. One that cannot do a useful share takes several rounds over its task, and its update is folded in late.
+less. One that cannot do a useful share takes several rounds over its task, and its update is folded in late. Many late
+updates make the model swing about, so rounds are drawn out until only a few devices are in that position.
 """
 
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from fedge_core.messages import Allowance
 
 MIN_WORK, MAX_WORK = 0.5, 2.0  # shares of the job's steps
 MAX_LAG = 4  # rounds that a task may span; rounds are drawn out for a device that needs more
+LATE_SHARE = 0.1  # of a fleet's devices, that may be planned to span rounds
 GRACE = 1.2  # times its planned length that a round waits for those who should be on time
 LIMIT, SLACK = 3.0, 1.0  # a round or a task is overdue after this many times its planned length, and these seconds
 UPLOAD_SHARE = 0.4  # of a task's time, beyond which a slow link's update is cut down
@@ -75,6 +77,12 @@ def length(forecasts: Iterable[Forecast]) -> float | None:
 
 def least(forecast: Forecast) -> float:
     return forecast.seconds(forecast.worthwhile, MIN_SIZE * forecast.up)
+
+
+def patience(fleet: Iterable[Forecast]) -> float:
+    """The longest that a round is drawn out for a device to be on time: what all but the slowest few need."""
+    needs = sorted(map(least, fleet), reverse=True)
+    return needs[int(LATE_SHARE * len(needs))] if needs else 0.0
 
 
 def slot(forecast: Forecast, length: float, compressed: bool) -> Slot:

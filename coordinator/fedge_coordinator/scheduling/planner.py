@@ -59,14 +59,17 @@ class Planner:
             return Agenda(timetable, {name: self.full_slot(name) for name in cohort})
 
         forecasts = {name: forecast for name in cohort if (forecast := self._forecast(name))}
-        typical = pacing.length(self._sample(fleet) or forecasts.values())
+        sample = self._sample(fleet) or list(forecasts.values())
+        typical = pacing.length(sample)
+        punctual = min(pacing.patience(sample), max(map(pacing.least, forecasts.values()), default=0.0))
         earliest = min(self._for_the_slowest(forecasts, now), training.deadline)
         slots, planned, deadline = dict.fromkeys(cohort, Slot()), None, training.deadline
         if typical:
-            length = min(max(typical, earliest, 1e-3), deadline / pacing.GRACE)
+            length = min(max(typical, punctual, earliest, 1e-3), deadline / pacing.GRACE)
             compressed = self._state.job.wire.compression != "none" and not self._state.job.aggregation.robust
             slots |= {name: pacing.slot(forecast, length, compressed) for name, forecast in forecasts.items()}
-            planned, deadline = pacing.GRACE * length, min(pacing.overdue_after(length), deadline)
+            longest = max([length, *(slot.seconds or 0 for slot in slots.values() if not slot.late)])
+            planned, deadline = pacing.GRACE * length, min(pacing.overdue_after(longest), deadline)
         slots = {name: self._within_means(name, slot) for name, slot in slots.items()}
         if is_final_round(self._state):
             return Agenda(Timetable(training.deadline), slots)
