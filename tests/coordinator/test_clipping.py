@@ -56,10 +56,13 @@ def test_a_small_round_of_bad_devices_is_outvoted_by_the_rounds_before():
     assert made._state.norms.medians == {WEIGHTS: 1}
 
 
-def test_a_site_with_much_to_teach_is_heard_when_the_others_have_settled():
+@pytest.mark.parametrize(
+    ("clip", "sent", "counted"), [(3, 3.9, 3.9), (3, 4.1, 2), (3, 39, 2), (3, 41, 0.01), (1, 0.05, 0.01)]
+)
+def test_a_site_with_much_to_teach_is_heard_when_the_others_have_settled(clip, sent, counted):
     settled = Norms({WEIGHTS: 0.01}, {WEIGHTS: 20})  # so at this learning rate of 0.1, the first updates were 2 long
-    assert mean(book(settled), a=[0.01, 0], b=[0.01, 0], c=[0, 3.9])[1] == pytest.approx(1.3, abs=1e-5)
-    assert mean(book(settled), a=[0.01, 0], b=[0.01, 0], c=[0, 4.1])[1] == pytest.approx(0.01 / 3, abs=1e-5)
+    made = book(settled, clip=clip)
+    assert mean(made, a=[0.01, 0], b=[0.01, 0], c=[0, sent])[1] == pytest.approx(counted / 3, abs=1e-5)
 
 
 def test_what_is_held_back_is_bounded(monkeypatch):

@@ -5,7 +5,8 @@ median, or to its own round's if that is higher: if most updates have grown, tra
 fault. All others are added up at once and untouched, so a sound fleet gets exactly the plain mean.
 
 A site that is new to the model has as much to teach as all had at the start, however settled the others are by now.
-So an update also passes if it is not far beyond the highest median that the run has had.
+So an update also passes if it is not far beyond the highest median that the run has had, and one that is too long but
+still credible is cut only to that median. Cut to the settled one, the site would never be learnt, and so always be cut.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,7 +21,7 @@ WITNESSES = 15  # the fewest devices that a median is over; a smaller round's ar
 LENIENCE = 10  # statistics and sums differ more between sites than weights' changes do
 HELD_BYTES, FEWEST_HELD = 32 << 20, 3  # past both, what is held is judged by the updates that have come so far
 
-Cuts = dict[str, float]  # for each group of a device's uploads that is too long, the median over its norm
+Cuts = dict[str, float]  # for each group of a device's uploads that is too long, what it may be over what it is
 
 
 class Clipping:
@@ -76,11 +77,16 @@ class Clipping:
 
     def _cuts(self, name: str) -> Cuts:
         norms = {group: norm for group, norm in self._norms[name].items() if norm and self._settings.clip}
+        medians = self._medians
         if norms.get(WEIGHTS, 0) <= LENIENCE * self._limit(WEIGHTS):  # or else nothing that it sent is to be believed
             norms = {group: norm for group, norm in norms.items() if norm > self._limit(group)}
-        return {group: self._medians.get(group, 0) / norm for group, norm in norms.items()}
+            highest = max(medians.get(WEIGHTS, 0), self._peak(WEIGHTS))
+            medians = medians | {WEIGHTS: min(highest, self._limit(WEIGHTS))}
+        return {group: medians.get(group, 0) / norm for group, norm in norms.items()}
+
+    def _peak(self, group: str) -> float:
+        return self._earlier.peaks.get(group, 0) * self._units.get(group, 1)
 
     def _limit(self, group: str) -> float:
         clip, median = self._settings.clip, self._medians.get(group, 0)
-        peak = self._earlier.peaks.get(group, 0) * self._units.get(group, 1)
-        return max(clip * median * (1 if group == WEIGHTS else LENIENCE), (clip - 1) * peak)
+        return max(clip * median * (1 if group == WEIGHTS else LENIENCE), (clip - 1) * self._peak(group))
