@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More than two cores have, since many tests wait on real processes.
-WORKERS ?= 4
+WORKERS ?= 5
 BIN := .venv/bin
 INSTALLED := .venv/installed
 

@@ -16,7 +16,7 @@ from faults.harness import TRAINERS, as_options
 from fedge_agent.shelf import Shelf
 from processes import eventually
 
-WARM, ROUNDS = 250, 1000  # the first are for SQLite's log and cache, and for Python's own pools, to fill
+WARM, ROUNDS = 500, 1000  # the first are for SQLite's log and cache, and for Python's own pools, to fill
 KIB = 1024
 
 
