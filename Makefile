@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More than two cores have, since many tests wait on real processes.
-WORKERS ?= 5
+WORKERS ?= 4
 BIN := .venv/bin
 INSTALLED := .venv/installed
 

@@ -15,6 +15,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile fedge anew
 sys.dont_write_bytecode = False
 gc.set_threshold(50_000)  # or the collector goes through torch's million objects time and again
+if (memory := os.statvfs("/dev/shm")).f_bavail * memory.f_frsize > 4 << 30 and not memory.f_flag & os.ST_NOEXEC:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")  # where syncs cost nothing
 
 
 def pytest_collection_modifyitems(items):

@@ -128,6 +128,7 @@ if __name__ == "__main__":
     del sys.path[0]  # this folder
     for module in HEAVY:
         import_module(module)
+    graphs.warm()
     gc.freeze()  # or each process would go through all of torch as it ends
     if wanted := _serve():
         _become(**wanted)

@@ -3,11 +3,15 @@
 A graph that comes from it is still checked against torch, and is then written to the fleet's folder.
 """
 
+import logging
 import os
+from functools import cache
 from pathlib import Path
 
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
 from fedge_coordinator.programs import quantizing
-from fedge_export import compiler
+from fedge_export import compiler, template
 from fedge_export.cache import cached
 
 FOLDER = "FEDGE_TEST_GRAPHS"  # the variable that names it; without it nothing is shared
@@ -20,3 +24,9 @@ def shared(folder, key, examples, make, check):
 
 def share():
     compiler.cached = quantizing.cached = shared
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))  # 0.3 s for each export
+
+
+def warm():
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    ONNXRegistry.from_torchlib(opset_version=template.OPSET)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import trustme
@@ -14,6 +15,13 @@ from fedge_agent.settings import remembered
 from fedge_agent.state import StateFolder
 from fedge_core.address import Address
 from processes import eventually
+
+
+@pytest.fixture
+def tmp_path():
+    """In /tmp, where a service is given mounts, and so need not enter the private folders above its data."""
+    with TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

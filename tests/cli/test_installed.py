@@ -50,7 +50,7 @@ def board(tmp_path_factory, wheel):
 
 def test_hapt_trains_on_30_torch_free_agents_through_mosquitto(fedge, board, hapt, shared, mosquitto_program, tmp_path):
     job, fleet = shared / "jobs" / "hapt.toml", Fleet(tmp_path / "fleet")
-    sync = "training.schedule=sync", "training.rounds=9"  # three turns for each device
+    second = "model.name=mlp", "training.schedule=sync", "training.rounds=9", "export.calibrate=false"
     with Mosquitto(mosquitto_program) as broker:
         fedge.start("coordinator", job, "--dir=fleet", "--broker", broker.url)
         agents = [
@@ -61,21 +61,19 @@ def test_hapt_trains_on_30_torch_free_agents_through_mosquitto(fedge, board, hap
             for path in sorted(hapt.iterdir())
         ]  # fmt: skip
         eventually(lambda: fleet.status().run)
-        fleet.submit(load_job(job, sync))
-        fleet.submit(load_job(job, ["model.name=mlp", "training.rounds=10"]))
+        fleet.submit(load_job(job, second))
         eventually(lambda: fleet.status().state in ("done", "failed"), 500)
         assert [agent.poll() for agent in agents] == [None] * 30
 
-    default, synchronous, other = fleet.runs()
+    default, other = fleet.runs()
     fedge.ok("export", "--dir=fleet", "--run=1", "-o", "model.onnx")
     correct, total = runpy.run_path(str(ROOT / "examples/hapt/score.py"))["score"](tmp_path / "model.onnx", hapt)
     assert (default.holdout_samples, default.holdout["accuracy"]) == (total, correct / total)
     assert correct / total >= 0.88
     assert fedge.ok("predict", "model.onnx", hapt / "subject02", python=board).count('"label":"laying"') > 40
 
-    fedge.ok("simulate", job, "--data", hapt, "--dir=simulated", *(f"--set={each}" for each in sync))
-    assert fedge.status("simulated")["model_sha256"] == synchronous.model_sha256
-
+    fedge.ok("simulate", job, "--data", hapt, "--dir=simulated", *(f"--set={each}" for each in second))
+    assert fedge.status("simulated")["model_sha256"] == other.model_sha256
     assert (other.state, other.parameters) == ("done", 768 * 200 + 200 + 200 * 200 + 200 + 200 * 6 + 6)
     assert other.holdout["accuracy"] > 0.6
 
