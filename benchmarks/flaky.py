@@ -7,7 +7,7 @@ The fleet is mixed.py's, of simulated Pi 4s: a third each 1, 3 and 10 times slow
 rare       One class's labels are removed from all training devices but the slowest third. Each class has its turn, with
            each seed. The figure is that class's recall, against `sync` on the same data.
 dropouts   Each device in each round vanishes, with probability 0.3, as soon as it has its task. One that is back for
-           the next round may still be given that task again; after 10 s, about six rounds, it is lost.
+           the next round may still be given that task again; after 10 s, about three rounds, it is lost.
 schedules  Each schedule and way of selecting, with as many updates as `sync` takes.
 """
 
