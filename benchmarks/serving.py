@@ -40,6 +40,7 @@ from fedge_agent.data import files
 from fedge_agent.sensing.hand import flush
 from fedge_agent.sensing.store import Store
 from fedge_agent.serving.model import Model
+from fedge_core.serving import NOVELTY
 from fedge_learning.novelty import FALSE_ALARMS
 from fedge_sim.speech import Speech
 from report import Row
@@ -194,11 +195,12 @@ def unknown_rows(folder: Path, data: Path, job_file: Path, settings: list[str], 
         fleet = workload.new_fleet(folder / f"without-{left_out}")
         fleet.simulate(load_job(job_file, [*settings, f"data.classes={classes}"]), data)
         model, small = (Model(fleet.export(fleet.dir / f"{int8}.onnx", int8=int8)) for int8 in (False, True))
-        least = np.quantile(model.run(validation[labels != left_out])[0].max(1), FALSE_ALARMS)
+        least = np.quantile(model.run(validation[labels != left_out])["probabilities"].max(1), FALSE_ALARMS)
 
         def row(case: str, inputs: np.ndarray) -> Row:
-            (probabilities, novelty), (_, rounded) = (one.run(np.float32(inputs)) for one in (model, small))
-            found = {"fedge": novelty > 1, "int8": rounded > 1, "baseline": probabilities.max(1) < least}
+            exact, rounded = (one.run(np.float32(inputs)) for one in (model, small))
+            found = {"fedge": exact[NOVELTY] > 1, "int8": rounded[NOVELTY] > 1}
+            found["baseline"] = exact["probabilities"].max(1) < least
             return {"input": case} | {f"{name}_percent": 100 * float(marks.mean()) for name, marks in found.items()}
 
         return row
