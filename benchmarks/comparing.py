@@ -25,6 +25,7 @@ def fedge(*arguments: object) -> tuple[str, float]:
 
 
 def measure(name: str, job: Path, data: Path, scratch: Path, settings: list[str], folds: str) -> report.Row:
+    settings = [*settings, "training.schedule=sync"]  # or the loop's earlier runs could change a later one's pacing
     common, once = [job, "--data", data, "--processes=1", *(f"--set={each}" for each in settings)], scratch / name
     command = "compare", *common, "--dir", once, f"--folds={folds}", "--seeds=2", "--budget=1", "--baselines=none"
     output, compared = fedge(*command, "--json")
